@@ -8,7 +8,7 @@ from pydantic import model_validator
 from envserver._cli.commands import Command
 from envserver._config import Address, is_local
 from envserver._embedded import DEFAULT_MODEL
-from envserver._embedded.__main__ import serve
+from envserver._embedded.serving import serve
 from envserver.workers.options import Options
 
 

@@ -14,7 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 async def embedded_model(model: str = DEFAULT_MODEL) -> AsyncIterator[str]:
     """Serves `model`, a hub id or a folder, and yields its base URL."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", __name__, f"--model={model}"),
+        *(sys.executable, "-P", "-m", __name__, model),
         stdin=asyncio.subprocess.PIPE,  # closes when we die, however we die, and the model then exits
         stdout=asyncio.subprocess.PIPE,
         start_new_session=True,  # rollouts that drain after a Ctrl-C still need the model
@@ -25,7 +25,7 @@ async def embedded_model(model: str = DEFAULT_MODEL) -> AsyncIterator[str]:
         if not line:
             raise ConfigError(f"the embedded model exited with status {await process.wait()} while it was starting")
         if not line.startswith("http://"):
-            raise ConfigError(line.removeprefix("error: "))
+            raise ConfigError(f"the embedded model cannot start: {line}")
         yield line
     finally:
         with suppress(ProcessLookupError):

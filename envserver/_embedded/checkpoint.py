@@ -39,10 +39,13 @@ class LlamaConfig(msgspec.Struct):
 class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
-        config = self.read_json("config.json")
-        if config.get("model_type") != "llama":
-            raise ConfigError(f"{name} is a {config.get('model_type')!r} model, and only the Llama architecture runs")
-        self.config = msgspec.convert(config, LlamaConfig)
+        try:
+            config = msgspec.json.decode(self.path("config.json").read_bytes(), type=dict[str, Any])
+            if (kind := config.get("model_type")) != "llama":
+                raise ConfigError(f"{name} is a {kind!r} model, and only the Llama architecture runs")
+            self.config = msgspec.convert(config, LlamaConfig)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ConfigError(f"the config.json of {name} cannot be read: {error}") from None
         rope = self.config.rope_parameters
         unsupported = [option for option in ("rope_scaling", "attention_bias", "mlp_bias") if config.get(option)]
         unsupported += [f"{rope.rope_type} rope"] if rope and rope.rope_type != "default" else []
@@ -52,6 +55,3 @@ class Checkpoint:
 
     def path(self, file: str) -> Path:
         return model_file(self.name, file, REMEDY)
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        return msgspec.json.decode(self.path(file).read_bytes(), type=dict[str, Any])

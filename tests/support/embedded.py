@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -11,20 +12,22 @@ import pytest
 _URL = pytest.StashKey[str]()
 
 
-def start_embedded(*flags):
-    command = [sys.executable, "-m", "envserver._embedded", *flags]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
 @contextmanager
 def embedded_server(*flags):
     """Yields the base URL, or skips the test when the model can be neither found in the cache nor downloaded."""
-    with start_embedded(*flags) as process:  # leaving closes its stdin, which ends it
-        line = process.stdout.readline().strip()
-        if "could not be fetched" in line:
-            pytest.skip(line)
-        assert line.startswith("http://"), line
-        yield line
+    command = [sys.executable, "-m", "envserver", "model", "--listen", "127.0.0.1:0", *flags]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            if not (url := process.stdout.readline().strip()):
+                log.seek(0)
+                problem = log.read()
+                (pytest.skip if "could not be fetched" in problem else pytest.fail)(problem)
+            yield url
+        finally:
+            process.kill()
 
 
 @pytest.fixture(scope="session")

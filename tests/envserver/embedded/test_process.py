@@ -9,7 +9,8 @@ import pytest
 
 from envserver._embedded import DEFAULT_MODEL, embedded_model
 from envserver.workers.errors import ConfigError
-from tests.support.embedded import embedded_url, start_embedded, write_tiny_model  # noqa: F401
+from tests.support.embedded import embedded_url, write_tiny_model  # noqa: F401
+from tests.support.server import Command, Serve, alive, wait_for
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def unreachable_hub(monkeypatch):
 
 async def test_serves_a_folder_from_its_own_process_group_until_left(tmp_path):
     async with embedded_model(str(write_tiny_model(tmp_path))) as url, aiohttp.ClientSession() as http:
-        [child] = [child for child in psutil.Process().children() if f"--model={tmp_path}" in child.cmdline()]
+        [child] = [child for child in psutil.Process().children() if str(tmp_path) in child.cmdline()]
         assert os.getpgid(child.pid) != os.getpgid(0)
         for given, length in [({}, 12), ({"max_tokens": 512}, 12), ({"max_tokens": 3}, 3)]:
             body = {"messages": [{"role": "user", "content": "t3 " * 500}], "ignore_eos": True} | given
@@ -31,11 +32,11 @@ async def test_serves_a_folder_from_its_own_process_group_until_left(tmp_path):
     assert not child.is_running()
 
 
-def test_prints_one_line_and_exits_when_its_stdin_closes(tmp_path):
-    with start_embedded("--model", str(write_tiny_model(tmp_path))) as process:
-        assert process.stdout.readline().endswith("/v1\n")
-        process.stdin.close()
-        assert (process.stdout.read(), process.wait()) == ("", 0)
+def test_ends_when_its_parent_is_killed(tmp_path):
+    with Serve("reverse-text", "--model", write_tiny_model(tmp_path)) as server:
+        [model] = [child for child in server.descendants() if str(tmp_path) in child.cmdline()]
+        server.process.kill()
+        wait_for(lambda: not alive(model))
 
 
 @pytest.mark.usefixtures("embedded_url", "unreachable_hub")
@@ -45,12 +46,19 @@ async def test_a_second_start_needs_no_hub():
 
 
 @pytest.mark.usefixtures("unreachable_hub")
-def test_an_unreachable_hub_is_one_line(tmp_path, monkeypatch):
+async def test_an_unreachable_hub_names_the_model_and_the_way_round(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    with start_embedded() as process:
-        [line] = process.stdout.readlines()
-        assert process.wait() == 1
-    assert line.startswith("error: ") and DEFAULT_MODEL in line and "--inference-url" in line
+    with pytest.raises(ConfigError, match=f"{DEFAULT_MODEL}.*--inference-url"):
+        async with embedded_model():
+            pass
+
+
+def test_an_incomplete_config_is_one_line(tmp_path):
+    write_tiny_model(tmp_path, {"vocab_size": None})
+    with Command("model", tmp_path, "--listen", "127.0.0.1:0") as command:
+        assert command.wait() == 1
+    [line] = command.lines
+    assert "config.json" in line and "vocab_size" in line
 
 
 @pytest.mark.parametrize(
