@@ -45,6 +45,15 @@ async def test_with_no_prompt_the_user_opens(task):
     assert said(output)[2:] == ["a", "Second?", "b"]
 
 
+async def test_a_users_list_is_its_message_even_with_no_image_in_it():
+    class Brief(User):
+        def respond(self, rollout):
+            return ["Look.", "Well?"] if rollout.turns == 1 else []
+
+    output = await play(taskset(user=Brief), "a", "b", limits={"max_turns": 3})
+    assert said(output) == ["Go.", "a", "Look.\nWell?", "b"]
+
+
 async def test_a_retry_does_not_skip_the_opening():
     failures = [Fail(429)]
     with StandIn(lambda body: failures.pop() if failures else "ok") as engine:

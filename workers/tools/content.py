@@ -1,4 +1,4 @@
-"""What a tool or a user gives back."""
+"""A message's content: what a tool or a user gives back, and how it is joined and cut."""
 
 import base64
 import re
@@ -46,11 +46,17 @@ class Result(msgspec.Struct):
 
     @classmethod
     def of(cls, value: Any) -> Self:
+        """A list is the parts of one message."""
         if isinstance(value, Improvise):
             return cls([], improvise=value)
-        if isinstance(value, list | tuple) and any(isinstance(item, Image) for item in value):
-            return cls([_part(item) for item in value])
-        return cls([] if value is None else [_part(value)])
+        values = value if isinstance(value, list | tuple) else [value]
+        return cls([_part(item) for item in values if item is not None])
+
+    @classmethod
+    def from_tool(cls, value: Any) -> Self:
+        """A tool may also return data, so a list with no image in it becomes JSON."""
+        is_data = isinstance(value, list | tuple) and not any(isinstance(item, Image) for item in value)
+        return cls([_part(value)]) if is_data else cls.of(value)
 
     @classmethod
     def error(cls, reason: str) -> Self:

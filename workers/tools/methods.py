@@ -48,6 +48,13 @@ class Method:
     async def call(self, instance: Placeable, arguments: dict[str, Any], rollout: Rollout) -> Result:
         """Whatever goes wrong is a result, except a fault and cancellation."""
         try:
+            with user_code.Blame(_Raised, self.tool.name):  # the types' validators are the author's code too
+                return await self._call(instance, arguments, rollout)
+        except _Raised as raised:
+            return Result.error(to_plain(raised.__cause__))
+
+    async def _call(self, instance: Placeable, arguments: dict[str, Any], rollout: Rollout) -> Result:
+        try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
@@ -55,11 +62,8 @@ class Method:
         values = {str(field.alias): getattr(checked, name) for name, field in self._arguments.model_fields.items()}
         if self.tool.takes_rollout:
             values["rollout"] = rollout
-        try:
-            with user_code.Blame(_Raised, self.tool.name):
-                return Result.of(await user_code.call(partial(getattr(instance, self.tool.name), **values)))
-        except _Raised as raised:
-            return Result.error(to_plain(raised.__cause__))
+        value = await user_code.call(partial(getattr(instance, self.tool.name), **values))
+        return Result.from_tool(value) if isinstance(instance, Toolset) else Result.of(value)
 
 
 class _Raised(RolloutFault):
@@ -89,7 +93,8 @@ def _public_methods(cls: type) -> list[str]:
         if inspect.isroutine(getattr(cls, name, None)):
             raise ConfigError(f"{cls.__name__}.{name} is a setting of every toolset, so a tool needs another name")
     own = (name for name in names if not name.startswith("_") and not hasattr(Toolset, name))
-    return [name for name in own if inspect.isroutine(getattr(cls, name))]
+    # `isroutine` alone would take a cached_property for a method.
+    return [name for name in own if inspect.isroutine(member := getattr(cls, name)) and callable(member)]
 
 
 def _arguments_model(

@@ -11,6 +11,7 @@ from envserver.workers.options import nearest
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.tools.config import Placing, ToolsConfig
 from envserver.workers.tools.hosts import Host, LocalHost
+from envserver.workers.tools.methods import RESPOND
 from envserver.workers.tools.toolset import Placeable, Toolset
 from envserver.workers.user import User
 
@@ -51,8 +52,8 @@ class Hosts:
             for tool in host.tools:
                 if owners.setdefault(tool.name, host) is not host:
                     raise ConfigError(f"{owners[tool.name].name} and {host.name} both have a tool {tool.name!r}")
-        if self.user and "respond" not in (tool.name for tool in self.user.tools):
-            raise ConfigError("the user's MCP server has no tool 'respond'")
+        if self.user and RESPOND not in (tool.name for tool in self.user.tools):
+            raise ConfigError(f"the user's MCP server has no tool {RESPOND!r}")
 
     async def close(self) -> None:
         for host in self._all:

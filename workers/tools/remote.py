@@ -59,7 +59,7 @@ class RemoteHost(Host):
     async def open(self, episode: Episode) -> Call:
         connection = _Connection(self._url, self._http)  # a session of its own, in case the server keeps state
         episode._on_close.push_async_callback(connection.close)
-        await connection.use(lambda client: asyncio.sleep(0))
+        await connection.use(lambda client: asyncio.sleep(0))  # a failure to connect comes before any sampling
         return lambda name, arguments: connection.use(lambda client: _call(client, name, arguments))
 
     async def close(self) -> None:
@@ -116,7 +116,7 @@ async def _call(client: Client, name: str, arguments: dict[str, Any]) -> Result:
         if error.code != types.INVALID_PARAMS:
             raise
         return Result.error(error.message)
-    parts = [_part(block) for block in result.content] or Result.of(result.structured_content).parts
+    parts = [_part(block) for block in result.content] or Result.from_tool(result.structured_content).parts
     return Result(parts, result.is_error)
 
 

@@ -1,11 +1,12 @@
 import asyncio
+import functools
 import json
 import subprocess
 import sys
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from envserver import ConfigError, Harness, Image, Rollout, Task, Toolset
 from envserver.workers.errors import SandboxError
@@ -98,6 +99,33 @@ async def test_the_models_mistakes_come_back_as_text_and_are_scored():
     for text, (_, reason) in zip(results(output), expected, strict=True):
         assert text.startswith("Error: ")
         assert reason in text
+
+
+async def test_an_argument_that_crashes_its_validator_is_the_models_mistake():
+    class Atlas(Toolset):
+        def visit(self, city: Annotated[str, AfterValidator(lambda name: {"paris": "Paris"}[name])]):
+            """Visits."""
+            return city
+
+    output = await play(taskset(toolsets=(Atlas,)), [("visit", {"city": "atlantis"}), ("visit", {"city": "paris"})])
+    assert (output.errors, output.reward) == ([], 1)
+    assert results(output) == ["Error: KeyError: 'atlantis'", "Paris"]
+
+
+async def test_a_property_is_not_a_tool_but_a_cached_method_is():
+    class Shelf(Toolset):
+        @functools.cached_property
+        def books(self):
+            """What it holds."""
+            return ["Emma"]
+
+        @functools.cache  # noqa: B019
+        def count(self):
+            """Counts the books."""
+            return len(self.books)
+
+    output = await play(taskset(toolsets=(Shelf,)), [("count", {})])
+    assert ([tool["function"]["name"] for tool in output.oai_tools], results(output)) == (["count"], ["1"])
 
 
 async def test_a_sandbox_fault_in_a_tool_is_not_scored():
