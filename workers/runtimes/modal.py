@@ -55,7 +55,7 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
                 "sleep",
                 "infinity",
                 app=self._app,
-                image=modal.Image.from_registry(self.image, add_python=self.config.add_python).entrypoint([]),
+                image=modal.Image.from_registry(self._image, add_python=self.config.add_python).entrypoint([]),
                 tags={_LABEL: str(self.label)},
                 timeout=math.ceil(self.config.lease),
                 region=self.config.region,

@@ -67,7 +67,7 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
                 labels=[_OURS, str(self.label)],
                 idempotency_key=str(self.label),
                 timeout_minutes=math.ceil(self.config.lease / 60),
-                docker_image=self.image,
+                docker_image=self._image,
                 cpu_cores=self.sandbox.cpus or self.config.cpus,
                 memory_gb=(self.sandbox.memory or self.config.memory) / _GIB,
                 disk_size_gb=(self.sandbox.disk or self.config.disk) / _GIB,

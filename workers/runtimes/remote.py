@@ -17,14 +17,15 @@ from envserver.workers.runtimes import network
 from envserver.workers.runtimes import remote_wire as wire
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, WriteError
 from envserver.workers.runtimes.process import KILLED, Process
-from envserver.workers.runtimes.remote_link import Link, Stream, guest_program
+from envserver.workers.runtimes.remote_link import GUEST_COMMAND, Link, Stream
 
 _KILL_PATIENCE = 60.0
+_RELINK_PATIENCE = 60.0
 
 
 class RemoteConfig(RuntimeConfig):
     image: str = "python:3.12-slim"
-    """Container image. It needs python3 (3.8 or later), bash and the basic file tools."""
+    """Container image. It needs python3 (3.8 or later), /bin/sh and the basic file tools."""
     network: Network = "proxy"
     """What can be reached: none, proxy (the worker's proxy and tools alone) or open."""
 
@@ -37,7 +38,7 @@ class RemoteRuntime(Runtime[ConfigT]):
 
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
-        self.image = sandbox.image or config.image
+        self._image = sandbox.image or config.image
         self._link: Link | None = None
         self._relinking = asyncio.Lock()
         self._numbers = itertools.count(1)
@@ -82,7 +83,9 @@ class RemoteRuntime(Runtime[ConfigT]):
     async def reach(self, port: int) -> str:
         network.require_route(self.sandbox)
         if port not in self._reached:
-            if not (inside := await (await self._linked()).ask(wire.LISTEN, f"{port} 0") or b"").isdigit():
+            link = await self._linked()
+            inside = await link.ask(wire.LISTEN, f"{port} 0")
+            if not inside or not inside.isdigit():
                 raise SandboxError("the sandbox could not open a port to the worker")
             self._reached.setdefault(port, int(inside))
         return network.loopback_url(self._reached[port])
@@ -100,17 +103,21 @@ class RemoteRuntime(Runtime[ConfigT]):
 
     async def _linked(self) -> Link:
         """The guest. If a command has killed it, a new one takes its place and its ports."""
-        async with self._relinking:
-            if self._stopped:
-                raise SandboxError("the sandbox has been stopped", retryable=False)
-            if self._link and self._link.failure:
-                raise SandboxError(f"the provider's stream broke: {self._link.failure}")
-            if not self._link or self._link.ended:
-                self._link = Link(await self._execute(guest_program()[0]), self._numbers, self._reached)
-                for port, inside in self._reached.items():
-                    self._link.ask(wire.LISTEN, f"{port} {inside}")
-            await self._link.ready()
-            return self._link
+        try:
+            # The first has the start's time-out. Waiting on for a later one would use up the policy's time.
+            async with asyncio.timeout(_RELINK_PATIENCE if self._link else None), self._relinking:
+                if self._stopped:
+                    raise SandboxError("the sandbox has been stopped", retryable=False)
+                if self._link and self._link.failure:
+                    raise SandboxError(f"the provider's stream broke: {self._link.failure}")
+                if not self._link or self._link.ended:
+                    self._link = Link(await self._execute(GUEST_COMMAND), self._numbers, self._reached)
+                    for port, inside in self._reached.items():
+                        self._link.ask(wire.LISTEN, f"{port} {inside}")
+                await self._link.ready()
+                return self._link
+        except TimeoutError:
+            raise SandboxError(f"the provider did not answer in {_RELINK_PATIENCE:g} s") from None
 
 
 class _Command(Process):
@@ -124,7 +131,8 @@ class _Command(Process):
     async def wait(self) -> int:
         if (code := await asyncio.shield(self.reply)) and code[:3].isdigit():
             return int(code[:3])
-        if not self._runtime._stopped:  # a sandbox that still works was not the provider's to lose
+        # The guest has gone. If a new one starts, a command was to blame; if the sandbox is lost, this raises.
+        if not self._runtime._stopped:
             await self._end_tree()
         return KILLED
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 from collections.abc import AsyncIterable, Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,30 +24,34 @@ class Stream:
     stderr: AsyncIterable[bytes]
 
 
-@functools.cache
-def guest_program() -> tuple[list[str], bytes]:
-    """The command, and what to send it first. On the command line, the source would match any `pkill -f`."""
+def _guest_source() -> bytes:
+    """The guest and the module that it imports, as one script."""
     shared, guest = (Path(str(module.__file__)).read_text() for module in (wire, remote_guest))
     guest = guest.replace("from envserver.workers.runtimes import remote_wire as wire", "")
-    source = f"wire = type(sys)('wire'); exec({shared!r}, vars(wire)); exec({guest!r}); main()".encode()
-    return ["python3", "-ISc", f"import sys; exec(sys.stdin.buffer.read({len(source)}))"], source
+    return f"wire = type(sys)('wire'); exec({shared!r}, vars(wire)); exec({guest!r}); main()".encode()
+
+
+# The source is the first thing on its standard input. On the command line it would match any `pkill -f`.
+GUEST_SOURCE = _guest_source()
+GUEST_COMMAND = ("python3", "-ISc", f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
 
 
 class Link:
     def __init__(self, stream: Stream, numbers: Iterator[int], open_ports: Container[int]) -> None:
+        """`numbers` lasts from one guest to the next. The guest may connect to the worker's `open_ports` alone."""
         self.failure: Exception | None = None
         """Set if the provider's stream broke, and None if the guest itself ended."""
-        self.tunnel = wire.Tunnel(self._send_with_patience, first_number=2)
+        self.tunnel = wire.Tunnel(self._send_and_drain, first_number=2)
         self._stream = stream
         self._numbers = numbers
         self._open_ports = open_ports
         self._loop = asyncio.get_running_loop()
-        self._complaints = Capture(1000)
+        self._stderr = Capture(1000)
         self._outbox = bytearray()
         self._filled, self._emptied = asyncio.Event(), asyncio.Event()
         self._replies: dict[int, asyncio.Future[bytes | None]] = {0: self._loop.create_future()}
         self._processes: dict[int, Process] = {}
-        self._ready = self._replies[0]
+        self._ready = self._replies[0]  # the guest's READY has the number 0
         self._serving = asyncio.create_task(self._serve())
 
     @property
@@ -59,7 +62,7 @@ class Link:
         if await asyncio.shield(self._ready) is None:
             if self.failure:
                 raise SandboxError(f"the provider's stream broke: {self.failure}")
-            if said := " ".join(str(self._complaints).split()):
+            if said := " ".join(str(self._stderr).split()):
                 raise SandboxError(f"the image needs python3, 3.8 or later, on its PATH: {said}", retryable=False)
             raise SandboxError("the sandbox has ended")
 
@@ -98,27 +101,27 @@ class Link:
         self._filled.set()
         self._emptied.clear()
 
-    async def _send_with_patience(self, data: bytes) -> None:
+    async def _send_and_drain(self, data: bytes) -> None:
         self._send(data)
         if len(self._outbox) > _LARGEST_WRITE:
             await self._emptied.wait()
 
     async def _serve(self) -> None:
-        reading, writing, noting = map(asyncio.create_task, (self._read(), self._write(), self._note_complaints()))
+        reading, writing, stderr = map(asyncio.create_task, (self._read(), self._write(), self._read_stderr()))
         try:
             await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
             # A write also fails when the guest has just ended. One that never began says why on stderr.
-            await asyncio.wait([reading] if self._ready.done() else [reading, noting], timeout=5)
+            await asyncio.wait([reading] if self._ready.done() else [reading, stderr], timeout=5)
             (reading if reading.done() else writing).result()
         except Exception as error:  # whatever a provider's SDK raises
             self.failure = error
         finally:
-            await _cancel([reading, writing, noting])
+            await _cancel([reading, writing, stderr])
             await self.tunnel.close()
             self._end_requests()
 
     async def _write(self) -> None:
-        await self._stream.write(guest_program()[1])
+        await self._stream.write(GUEST_SOURCE)
         await asyncio.shield(self._ready)  # until then it reads through a buffer, which would swallow frames
         while True:
             while self._outbox:
@@ -129,9 +132,9 @@ class Link:
             self._emptied.set()
             await self._filled.wait()
 
-    async def _note_complaints(self) -> None:
+    async def _read_stderr(self) -> None:
         async for data in self._stream.stderr:
-            self._complaints.feed(data)
+            self._stderr.feed(data)
 
     async def _read(self) -> None:
         frames = wire.Frames(longest=wire.CHUNK)
@@ -149,10 +152,10 @@ class Link:
                 reply.set_result(data)
         elif kind == wire.OPEN:
             with contextlib.suppress(ConnectionRefusedError):
-                if number % 2 and int(data) in self._open_ports:
+                if number % 2 and int(data) in self._open_ports:  # the guest's connections have odd numbers
                     self.tunnel.accept(number, int(data))
                     return
-            if len(self._outbox) <= _LARGEST_WRITE:
+            if len(self._outbox) <= _LARGEST_WRITE:  # or a guest that asks and never reads would fill it
                 self._send(wire.frame(wire.ABORT, number))
         elif kind in (wire.DATA, wire.ABORT):
             self.tunnel.deliver(kind, number, data)

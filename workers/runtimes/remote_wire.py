@@ -11,14 +11,26 @@ import struct
 from collections.abc import Awaitable, Callable, Iterator
 
 # A frame is (kind, number, length) and then its data. The number names a command, a request or a connection.
+#
+#   to the guest    SPAWN    JSON [argv, env, cwd, output limit], a newline, and all of the standard input
+#                   KILL     a command's number; answered by DONE
+#                   LISTEN   "the worker's port, the port inside or 0 for any"; answered by DONE with the port inside
+#   to the worker   READY    nothing; the guest's first frame
+#                   STDOUT, STDERR, and last EXIT with the exit code
+#                   SKIPPED  "STDOUT or STDERR, how many bytes were left out"
+#   either way      OPEN     a port on the receiver's loopback
+#                   DATA     bytes, or nothing when the sender has no more
+#                   ABORT    nothing
+#
+# Numbers in the data are decimal text, with a space between two.
 READY, SPAWN, KILL, LISTEN, DONE, STDOUT, STDERR, SKIPPED, EXIT, OPEN, DATA, ABORT = range(12)
 HEADER = struct.Struct("!BII")
 CHUNK = 1 << 16
 LOOPBACK = "127.0.0.1"
 
 _MOST_CONNECTIONS = 128
-_MOST_WAITING = 128 << 20
-_FRAME_COST = 100
+_MOST_WAITING = 128 << 20  # bytes received and not yet passed on; the connection that goes over is aborted
+_FRAME_COST = 100  # counted for each frame, so that empty ones are bounded too
 
 
 def frame(kind: int, number: int, data: bytes = b"") -> bytes:

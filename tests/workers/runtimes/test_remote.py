@@ -12,11 +12,12 @@ import pytest
 
 from envserver.tasksets._processes import end_processes
 from envserver.workers.errors import ConfigError, SandboxError
+from envserver.workers.runtimes import remote
 from envserver.workers.runtimes import remote_wire as wire
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.labels import Label
 from envserver.workers.runtimes.reaper import collect
-from envserver.workers.runtimes.remote_link import Link, Stream, guest_program
+from envserver.workers.runtimes.remote_link import GUEST_COMMAND, GUEST_SOURCE, Link, Stream
 from tests.support.modal_fake import modal_service
 from tests.support.prime_service import prime_service
 from tests.support.remote_machine import IMAGE_WITHOUT_PYTHON
@@ -121,8 +122,8 @@ async def test_a_detached_process_is_ended_before_grading(pool):
 
 async def test_a_new_guest_ends_the_one_before(pool):
     runtime = await pool.acquire(Sandbox())
-    argv, source = guest_program()
-    assert (await runtime.run(["sh", "-c", '"$@"; sleep 20', "sh", *argv], stdin=source)).exit_code == 137
+    command = ["sh", "-c", '"$@"; sleep 20', "sh", *GUEST_COMMAND]
+    assert (await runtime.run(command, stdin=GUEST_SOURCE)).exit_code == 137
 
 
 async def test_a_sandbox_that_the_provider_loses_is_a_fault(pool, service):
@@ -133,6 +134,33 @@ async def test_a_sandbox_that_the_provider_loses_is_a_fault(pool, service):
         await process.wait()
     with pytest.raises(SandboxError):
         await runtime.read("answer")
+
+
+async def silence(runtime, monkeypatch):
+    """Leaves the stream open and mute, until a kill has given up on it."""
+    process = await runtime.background("sleep 100")
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime._link, "_send", lambda data: None)
+        patch.setattr(remote, "_KILL_PATIENCE", 0.01)
+        await process.kill()
+    return process
+
+
+async def test_a_silent_guest_is_replaced(pool, monkeypatch):
+    runtime = await pool.acquire(Sandbox())
+    process = await silence(runtime, monkeypatch)
+    assert await process.wait() == 137
+    assert (await runtime.run("echo back")).stdout == "back\n"
+
+
+async def test_a_silent_provider_is_a_fault_and_not_the_policys_time(pool, monkeypatch):
+    runtime = await pool.acquire(Sandbox())
+    process = await silence(runtime, monkeypatch)
+    monkeypatch.setattr(runtime, "_execute", lambda argv: asyncio.Event().wait())
+    monkeypatch.setattr(remote, "_RELINK_PATIENCE", 0.01)
+    for step in (process.wait, lambda: runtime.run("true")):
+        with pytest.raises(SandboxError, match="did not answer"):
+            await asyncio.wait_for(step(), 20)
 
 
 async def test_a_flood_of_output_is_counted_but_does_not_cross(pool, monkeypatch):
