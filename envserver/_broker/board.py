@@ -78,11 +78,13 @@ class Job:
     worker: Worker | None = None
     ticket: int = 0
     ending: ToClient | None = None
+    """Its result or failure, kept until the client acknowledges it."""
     sent_at: int = 0
     """The board's mark when `ending` was last sent."""
     deaths: int = 0
     """Workers that died while running it."""
     lone_deaths: int = 0
+    """Those of them that were running nothing else."""
     company: int | None = None
     """Set on a suspect: the most jobs that its worker may hold."""
 
@@ -109,8 +111,10 @@ class Board:
         self.workers: dict[bytes, Worker] = {}
         self.lanes: dict[tuple[bytes, int, str], Lane] = {}
         self.suspects: OrderedDict[Job, None] = OrderedDict()
+        """Queued jobs that were on two or more workers as they died. They run apart from other work."""
         self.last_ticket = 0
         self.mark = 0
+        """Counts pongs. A client that has seen a later one than a result's, and still waits, has lost the result."""
         # In rollouts:
         self.queued = 0
         self.running = 0

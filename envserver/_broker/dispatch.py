@@ -14,7 +14,7 @@ def dispatch(board: Board, max_undelivered_bytes: int) -> None:
     roomiest = [
         (worker.running - worker.capacity, index, worker)
         for index, worker in enumerate(workers)
-        if worker.running < worker.capacity and not _is_quarantine(worker)
+        if worker.running < worker.capacity and not _holds_suspects(worker)
     ]
     heapq.heapify(roomiest)
     lanes = [lane for lane in board.lanes.values() if lane.caller.result_bytes < max_undelivered_bytes]
@@ -38,13 +38,13 @@ def _claim(lane: Lane) -> tuple[int, ...]:
     return -lane.priority, caller.running, caller.last_served, caller.running_by_taskset[lane.taskset], lane.last_served
 
 
-def _is_quarantine(worker: Worker) -> bool:
+def _holds_suspects(worker: Worker) -> bool:
     return bool(worker.jobs) and next(iter(worker.jobs.values())).company is not None
 
 
 def _place_suspects(board: Board, workers: list[Worker]) -> list[Worker]:
-    """Suspects run apart from other work, on up to half of the pool. Returns the workers left for the rest."""
-    wards = sorted(workers, key=lambda worker: (not _is_quarantine(worker), worker.running))
+    """Suspects run in wards, which are up to half of the workers. Returns the workers left for other work."""
+    wards = sorted(workers, key=lambda worker: (not _holds_suspects(worker), worker.running))
     wards = wards[: max(1, len(workers) // 2)]
     while board.suspects:
         job = next(iter(board.suspects))

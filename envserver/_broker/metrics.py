@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from envserver.protocol.status import Status
+from envserver.protocol.status import Status, Vitals
 from envserver.workers.errors import ConfigError
 
 Samples = dict[tuple[str, ...], float]
@@ -72,15 +72,14 @@ def _broker(status: Status) -> Iterator[Metric]:
 
 
 def _workers(status: Status) -> Iterator[Metric]:
-    for name, meaning, read in (
-        ("worker_loop_lag_seconds", "Worst lateness of the event loop.", lambda vitals: vitals.loop_lag),
-        ("worker_cpu_ratio", "Share of one core.", lambda vitals: vitals.cpu),
-        ("worker_memory_bytes", "Resident memory.", lambda vitals: vitals.memory_mb * 2**20),
-        ("worker_model_calls", "Open model calls.", lambda vitals: vitals.model_calls),
-        ("worker_paused", "1 while its inference server is down.", lambda vitals: vitals.paused),
-    ):
-        reader: Callable[[object], float] = read
-        yield _gauge(name, meaning, {(worker.name,): reader(worker.vitals) for worker in status.workers}, "worker")
+    def gauge(name: str, meaning: str, read: Callable[[Vitals], float]) -> Metric:
+        return _gauge(name, meaning, {(worker.name,): read(worker.vitals) for worker in status.workers}, "worker")
+
+    yield gauge("worker_loop_lag_seconds", "Worst lateness of the event loop.", lambda vitals: vitals.loop_lag)
+    yield gauge("worker_cpu_ratio", "Share of one core.", lambda vitals: vitals.cpu)
+    yield gauge("worker_memory_bytes", "Resident memory.", lambda vitals: vitals.memory_mb * 2**20)
+    yield gauge("worker_model_calls", "Open model calls.", lambda vitals: vitals.model_calls)
+    yield gauge("worker_paused", "1 while its inference server is down.", lambda vitals: vitals.paused)
 
 
 def _tasksets(status: Status) -> Iterator[Metric]:

@@ -45,6 +45,7 @@ class Pool:
         self._arguments = [address, *([str(key)] if key else [])]
         self._on_exit = on_exit
         self._seats: dict[asyncio.Task[None], _Child | None] = {}
+        """A seat is a task that keeps one worker running. It has no child between a death and the restart."""
         self._retiring: set[asyncio.Task[None]] = set()
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = False

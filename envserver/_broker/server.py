@@ -1,25 +1,19 @@
 """`envserver serve`: the broker, its pool of workers and, if need be, the embedded model."""
 
 import asyncio
-import errno
-import shutil
-import socket
-import tempfile
-import time
-from contextlib import AsyncExitStack, suppress
-from pathlib import Path
+from contextlib import AsyncExitStack
 from typing import Self
 
 import structlog
 
 from envserver._broker.autoscale import Autoscaler
 from envserver._broker.pool import Pool
+from envserver._broker.pool_folder import pool_address
 from envserver._broker.shell import Shell
 from envserver._broker.signals import Signals
 from envserver._config import ServeConfig
 from envserver._embedded import DEFAULT_MODEL, embedded_model
 from envserver.protocol.messages import HEARTBEAT
-from envserver.workers.lifeline import POOL_FOLDER_PREFIX
 
 log = structlog.get_logger()
 
@@ -56,12 +50,9 @@ class Server:
             model = config.model or DEFAULT_MODEL
             log.warning("no --inference-url, so a small, slow embedded model runs on the CPU", model=model)
             config = config.model_copy(update={"inference_url": await stack.enter_async_context(embedded_model(model))})
-        _remove_abandoned_folders()
-        folder = tempfile.mkdtemp(prefix=POOL_FOLDER_PREFIX)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        pool_address = f"ipc://{folder}/workers"
-        self._pool = Pool(pool_address, None, lambda name, reason: self._shell.worker_exited(name, reason))
-        self._shell = Shell(config, pool_address, self._pool.kill)
+        address = stack.enter_context(pool_address())
+        self._pool = Pool(address, None, lambda name, reason: self._shell.worker_exited(name, reason))
+        self._shell = Shell(config, address, self._pool.kill)
         stack.callback(self._shell.close)
         stack.push_async_callback(self._pool.close)
         metrics_address = None
@@ -92,13 +83,3 @@ class Server:
             if pool.all_ready and (change := autoscaler.change(self._shell.scheduler.board, pool.size, HEARTBEAT)):
                 log.info("resizing the pool", workers=pool.size + change)
                 pool.grow() if change > 0 else pool.shrink()
-
-
-def _remove_abandoned_folders() -> None:
-    """Those of servers that were killed together with all of their workers."""
-    for path in Path(tempfile.gettempdir()).glob(f"{POOL_FOLDER_PREFIX}*/workers"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)
-            # One that was bound a moment ago may not be listening yet.
-            if time.time() - path.stat().st_mtime > 1 and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
-                shutil.rmtree(path.parent)

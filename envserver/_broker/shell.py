@@ -1,24 +1,21 @@
 """The broker's sockets and its clock. It decides nothing: events go to the scheduler, and commands come back."""
 
 import asyncio
-import contextlib
 import secrets
 import time
 from collections.abc import Callable
-from socket import AF_UNIX
-from socket import socket as Socket
 
 import structlog
 import zmq
 
 from envserver._broker.access import Doorkeeper
+from envserver._broker.binding import bind
 from envserver._broker.board import ToClient, ToWorker
 from envserver._broker.scheduler import Scheduler
 from envserver._config import ServeConfig
 from envserver.protocol import messages as wire
 from envserver.protocol.channel import Channel
 from envserver.protocol.errors import RequestError
-from envserver.workers.errors import ConfigError
 
 log = structlog.get_logger()
 
@@ -38,7 +35,7 @@ class Shell:
             self._doorkeeper = Doorkeeper(self._context, config.keys) if config.keys else None
             clients, workers = self._client_socket(), self._worker_socket(config.worker.dead_after)
             self.address = self._listen(clients, config.bind, "clients", "--bind")
-            _bind(workers, pool_address, "the pool")  # in a private folder, and bound before any keys apply
+            bind(workers, pool_address, "the pool")  # in a private folder, and bound before any keys apply
             remote = config.worker_bind
             self.worker_address = self._listen(workers, remote, "workers", "--worker-bind") if remote else None
         except BaseException:
@@ -89,7 +86,7 @@ class Shell:
     def _listen(self, socket: zmq.Socket[bytes], address: str, allow_list: str, flag: str) -> str:
         if self._doorkeeper:
             self._doorkeeper.guard(socket, allow_list)
-        return _bind(socket, address, flag)
+        return bind(socket, address, flag)
 
     def _from_client(self, peer: bytes, message: wire.FromClient, payload: bytes) -> None:
         self.scheduler.from_client(peer, message, payload)
@@ -126,16 +123,3 @@ class Shell:
             else:
                 log.warning("gave a worker up", worker=command.peer.decode(errors="replace"), reason=command.reason)
                 self._on_evict(command.peer)
-
-
-def _bind(socket: zmq.Socket[bytes], address: str, purpose: str) -> str:
-    socket.ipv6 = "[" in address
-    if address.startswith("ipc://"):  # libzmq would unlink the path of a server that is running
-        with contextlib.suppress(OSError), Socket(AF_UNIX) as probe:
-            probe.connect(address.removeprefix("ipc://"))
-            raise ConfigError(f"cannot listen on {address} ({purpose}): Address already in use")
-    try:
-        socket.bind(address.replace("//localhost:", "//127.0.0.1:"))  # libzmq binds to addresses, not names
-    except zmq.ZMQError as error:
-        raise ConfigError(f"cannot listen on {address} ({purpose}): {zmq.strerror(error.errno or 0)}") from None
-    return socket.getsockopt_string(zmq.LAST_ENDPOINT)

@@ -9,7 +9,7 @@ import msgspec
 import structlog
 import zmq
 
-from envserver._broker.shell import _bind
+from envserver._broker.binding import bind
 from envserver._gateway import requests, trace
 from envserver._gateway.trace import Record
 from envserver.protocol.channel import FrameReader
@@ -34,8 +34,8 @@ class Gateway:
         self._open: dict[Caller, asyncio.Task[Record | None]] = {}
         self._socket: zmq.Socket[bytes] = zmq.Context().socket(zmq.ROUTER)
         self._socket.sndhwm = 4 * _MOST_OPEN  # past it, a trainer has stopped reading, and its answers are dropped
-        self._socket.maxmsgsize = 16 * _LARGEST_REQUEST
-        self.address = _bind(self._socket, address, "--listen")
+        self._socket.maxmsgsize = 16 * _LARGEST_REQUEST  # up to here, an oversized request is told so
+        self.address = bind(self._socket, address, "--listen")
         self._reader = FrameReader(self._socket, self._receive)
 
     def is_idle(self) -> bool:
@@ -57,10 +57,10 @@ class Gateway:
             return
         peer, request_id, method, payload = frames
         caller = peer, request_id
-        if caller in self._open:
+        if caller in self._open:  # a repeat, which the first one's answer serves
             return
         if method != b"cancel" and (self.is_draining or len(self._open) >= _MOST_OPEN):
-            if method != b"health":
+            if method != b"health":  # whose only way to say no is silence
                 reason = "is shutting down" if self.is_draining else f"has {_MOST_OPEN} requests open"
                 self._send(caller, b"reply", _failure(f"the gateway {reason}"))
             return

@@ -8,6 +8,7 @@ Record = dict[str, Any]
 
 
 def head(output: RolloutOutput, task: Record) -> Record:
+    """Their episode, less its traces."""
     errors = [{"type": error.type, "message": f"{error.message} (stage: {error.stage})"} for error in output.errors]
     return {"env": {"id": output.task}, "task": task, "ok": output.reward is not None, "errors": errors}
 
