@@ -12,6 +12,8 @@ from envserver.workers.config import RolloutConfig, TasksetChoice
 from envserver.workers.options import Options
 
 Address = Annotated[str, AfterValidator(normalize)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+"""No shell expands `~` in a TOML file, or after `--flag=`."""
 
 
 class BrokerOptions(Options):
@@ -48,7 +50,7 @@ class ServeConfig(RolloutConfig):
     """Where `envserver worker` connects."""
     metrics_bind: Address | None = None
     """HOST:PORT for /metrics, /healthz and /readyz."""
-    keys: Path | None = None
+    keys: Folder | None = None
     """A folder made by `envserver keys`. Both sockets then encrypt, and admit only its allow-lists."""
     insecure: bool = False
     """Allow an address other than loopback without keys."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -10,9 +9,9 @@ from pydantic import Field, PositiveFloat, model_validator
 from envserver._cli.commands import Command
 from envserver._cli.fitness import Finding, examine
 from envserver._cli.rescoring import Rescoring
-from envserver._cli.saved_run import RESULTS
+from envserver._cli.saved_run import run_folder
 from envserver._cli.terminal import table
-from envserver._config import ServeConfig
+from envserver._config import Folder, ServeConfig
 from envserver._embedded import DEFAULT_MODEL, embedded_model
 from envserver.workers.errors import ConfigError
 from envserver.workers.inference.client import Inference
@@ -22,7 +21,7 @@ _OFFERED = ("inference_url", "model", "inference")
 
 
 class CheckSettings(ServeConfig):
-    run: Path | None = None
+    run: Folder | None = None
     """A folder from `envserver eval --output`, whose sampled tokens are scored again."""
     num_rollouts: int = Field(100, ge=-1)
     """How many of the run's rollouts to score; -1 is all of them."""
@@ -45,8 +44,8 @@ def _run(settings: CheckSettings) -> int:
 
 async def _check(settings: CheckSettings) -> list[Finding]:
     url, model, saved = settings.inference_url, settings.model, None
-    if folder := settings.run:
-        saved = Rescoring(folder.parent if folder.name == RESULTS else folder, settings.num_rollouts)
+    if settings.run:
+        saved = Rescoring(run_folder(settings.run), settings.num_rollouts)
         model = model or saved.metadata.model
         if not url and saved.metadata.settings.get("inference_url"):
             raise ConfigError("this run was not made on the embedded model: name its server with --inference-url")

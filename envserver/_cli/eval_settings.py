@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from envserver._cli.commands import Key
 from envserver._cli.one_taskset import one_taskset
-from envserver._config import Address, ServeConfig
+from envserver._config import Address, Folder, ServeConfig
 from envserver.protocol.messages import MAX_N
 from envserver.protocol.request import Sampling
 from envserver.workers.config import TasksetChoice
@@ -78,7 +78,7 @@ class EvalSettings(ServeConfig):
     """Keys of each rollout's state to keep with its result."""
     pass_reward: float = 1.0
     """The reward from which a rollout counts as a pass, for pass@k."""
-    output: Path | None = None
+    output: Folder | None = None
     """A new folder for results.jsonl and metadata.json."""
     resume: bool = False
     """Finish the run in --output, or start it if there is none."""

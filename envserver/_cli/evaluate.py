@@ -142,7 +142,7 @@ async def _evaluate(settings: EvalSettings, recorder: Recorder | None) -> int:
 
 def _run(settings: EvalSettings) -> int:
     with ExitStack() as closing:
-        folder = settings.output.expanduser() if settings.output else None
+        folder = settings.output
         recorder = Recorder(folder, settings.resume, settings.to_record(), closing) if folder else None
         try:
             return uvloop.run(_evaluate(settings, recorder))

@@ -1,14 +1,13 @@
 """`envserver keys`."""
 
-from pathlib import Path
-
 from envserver._broker.access import make_keys
 from envserver._cli.commands import Command
+from envserver._config import Folder
 from envserver.workers.options import Options
 
 
 class KeysSettings(Options):
-    dir: Path
+    dir: Folder
     """The folder to give to `envserver serve --keys`. Keys that it already holds are kept."""
     client: tuple[str, ...] = ()
     """Make a key for each of these trainers. With neither --client nor --worker, one of each is made."""
@@ -20,7 +19,7 @@ def _run(settings: KeysSettings) -> None:
     clients, workers = list(settings.client), list(settings.worker)
     if not clients and not workers:
         clients, workers = ["client"], ["worker"]
-    for path in make_keys(settings.dir.expanduser(), clients, workers):
+    for path in make_keys(settings.dir, clients, workers):
         print(path)
 
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from envserver._cli.fitness import Finding
-from envserver._cli.saved_run import read_metadata, read_rows
+from envserver._cli.saved_run import SavedBranch, read_metadata, read_rows
 from envserver.protocol.output import Message
 from envserver.protocol.request import Sampling
 from envserver.workers.errors import InferenceError
@@ -25,21 +25,15 @@ _SPARE_TOKENS = 32
 _SHAPING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-class _Branch(Struct):
-    token_ids: list[int]
-    loss_mask: list[int]
-    logprobs: list[float]
-
-    def __post_init__(self) -> None:
-        if not len(self.token_ids) == len(self.loss_mask) == len(self.logprobs) or any(self.loss_mask[:1]):
-            raise ValueError("not a training sequence")
-
-
 class _Row(Struct):
     rollout_id: str
     prompt: list[Message] = []
     completion: list[Message] = []
-    branches: list[_Branch] = []
+    branches: list[SavedBranch] = []
+
+    def __post_init__(self) -> None:
+        if any(branch.loss_mask[:1] == [1] for branch in self.branches):
+            raise ValueError("a first token has no context, so it cannot have been sampled")
 
     @property
     def has_media(self) -> bool:
@@ -114,7 +108,7 @@ class Rescoring:
         return Finding("FAIL" if worst > tolerance else "warn" if left_out else "ok", "saved run", detail)
 
 
-async def _gaps(inference: Inference, branch: _Branch) -> list[float]:
+async def _gaps(inference: Inference, branch: SavedBranch) -> list[float]:
     context = inference.endpoint.max_model_len
     ids = branch.token_ids[: context - _SPARE_TOKENS if context else None]
     scores = await (_score_on_sglang if inference.endpoint.engine == "sglang" else _score_on_vllm)(inference, ids)

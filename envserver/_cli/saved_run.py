@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from envserver._cli.summary import Summary
 from envserver.protocol.messages import ServerInfo
@@ -32,8 +32,23 @@ class Metadata(Struct, kw_only=True):
     """None until the run has finished."""
 
 
+class SavedBranch(Struct):
+    token_ids: list[Annotated[int, Meta(ge=0, lt=2**31)]]
+    loss_mask: list[Annotated[int, Meta(ge=0, le=1)]]
+    logprobs: list[float]
+
+    def __post_init__(self) -> None:
+        if not len(self.token_ids) == len(self.loss_mask) == len(self.logprobs):
+            raise ValueError("its ids, mask and logprobs differ in length")
+
+
 class _Versioned(Struct):
     format_version: int
+
+
+def run_folder(path: Path) -> Path:
+    """People name one of a run's files as often as its folder."""
+    return path.parent if path.name in (RESULTS, METADATA) and path.is_file() else path
 
 
 def read_metadata(folder: Path) -> Metadata:

@@ -1,13 +1,13 @@
 """`envserver view`."""
 
 import socket
-from pathlib import Path
 
 from aiohttp import web
 from pydantic import Field
 
 from envserver._cli.commands import Command
-from envserver._cli.saved_run import METADATA, RESULTS, read_metadata
+from envserver._cli.saved_run import read_metadata, run_folder
+from envserver._config import Folder
 from envserver._viewer.server import Viewer
 from envserver._viewer.tokens import find_tokenizer
 from envserver.workers.errors import ConfigError
@@ -15,7 +15,7 @@ from envserver.workers.options import Options
 
 
 class ViewSettings(Options):
-    dir: Path
+    dir: Folder
     """The --output folder of `envserver eval`. The run may still be going."""
     port: int = Field(0, ge=0, le=65535)
     """On loopback. 0 picks a free one."""
@@ -24,9 +24,7 @@ class ViewSettings(Options):
 
 
 def _run(settings: ViewSettings) -> None:
-    folder = settings.dir.expanduser()
-    if folder.name in (RESULTS, METADATA) and folder.is_file():
-        folder = folder.parent
+    folder = run_folder(settings.dir)
     metadata = read_metadata(folder)
     with _listen(settings.port) as listener:
         viewer = Viewer(folder, metadata, find_tokenizer(settings.tokenizer, metadata))

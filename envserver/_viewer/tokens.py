@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 import numpy as np
 import structlog
 from huggingface_hub import try_to_load_from_cache
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from envserver._cli.saved_run import Metadata
+from envserver._cli.saved_run import Metadata, SavedBranch
 from envserver.workers.errors import ConfigError
 from envserver.workers.inference.tokenizer import Tokenizer
 
@@ -22,16 +21,6 @@ _FILES = ("tokenizer.json", "tokenizer_config.json")
 _REMEDY = "give --tokenizer a hub id or a folder that has it"
 
 log = structlog.get_logger()
-
-
-class SavedBranch(Struct):
-    token_ids: list[Annotated[int, Meta(ge=0, lt=2**31)]]
-    loss_mask: list[Annotated[int, Meta(ge=0, le=1)]]
-    logprobs: list[float]
-
-    def __post_init__(self) -> None:
-        if not len(self.token_ids) == len(self.loss_mask) == len(self.logprobs):
-            raise ValueError("its ids, mask and logprobs differ in length")
 
 
 class TokenPage(Struct):
