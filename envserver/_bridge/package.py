@@ -62,6 +62,7 @@ class Package:
 
 
 def scores_itself(env: Any) -> bool:
+    """A `verifiers.v1.Env` sets its reward as part of its rollout."""
     return isinstance(env, SelfScoringEnv)
 
 

@@ -47,8 +47,9 @@ class Play(Mapping[str, Any]):
     async def run(self, episode: Episode) -> None:
         """A limit cancels this, and not the environment, which must end in good order to be scored."""
         task = episode.task
-        inline = {"example_id": 0, "prompt": episode.messages, "answer": task.answer, "info": task.info}
-        given = {name: value for name, value in inline.items() if value is not None}
+        # A task that came in a request has no row, so its own fields make one.
+        fields = {"example_id": 0, "prompt": episode.messages, "answer": task.answer, "info": task.info}
+        given = {name: value for name, value in fields.items() if value is not None}
         self._env, row = self._package.route(given | self._row)
         self._client, self.has_begun = SessionClient(episode.session), True
         self._playing = asyncio.create_task(self._play(row, episode.session.model))
@@ -56,6 +57,7 @@ class Play(Mapping[str, Any]):
         await asyncio.shield(self._playing)
 
     async def finish(self, rollout: Rollout) -> None:
+        """Waits for the environment to end, and copies what it says of its ending to the rollout."""
         if rollout.stop_condition == "timeout" and not self._is_ending() and not scores_itself(self._env):
             await self._interrupt()
         if not self._playing.cancelled():
@@ -98,6 +100,7 @@ class Play(Mapping[str, Any]):
             await asyncio.wait([self._playing])
 
     async def _close(self) -> None:
+        """Runs after scoring, and after a fault or a cancellation too, which `finalize` does not."""
         if self._is_ending() and not self._playing.done():
             await asyncio.wait([self._playing], timeout=_CLEANUP_WAIT)
         await self._interrupt()

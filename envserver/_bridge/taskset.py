@@ -46,6 +46,7 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
         from envserver._bridge.package import Package
 
         self._package = Package(config.env, config.args)
+        # A rubric scores either whole groups or single rollouts, so the other kind's methods are switched off.
         for unused in ("reward", "reward_functions") if self._package.scores_groups else ("group_reward",):
             setattr(self, unused, None)
 
