@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from envserver.workers.runtimes.docker_bundle import libraries
+from envserver.workers.runtimes.host_python import shared_libraries
 
 PYTHON = Path("/usr/bin/python3")
 PROGRAMS = """
@@ -62,7 +62,7 @@ def docker(*arguments, stdin=None, check=True):
 
 def _root(programs):
     stdlib = Path(subprocess.check_output([PYTHON, "-c", "import os; print(os.__file__)"], text=True)).parent
-    needed = libraries([*programs, *stdlib.glob("lib-dynload/*.so")])
+    needed = shared_libraries([*programs, *stdlib.glob("lib-dynload/*.so")])
     libc_folder = next(path.parent for path in needed if path.name.startswith("libc."))
     left_out = ("test", "tests", "idlelib", "tkinter", "ensurepip", "lib2to3", "pydoc_data", "config-", "sitecustomize")
 

@@ -6,7 +6,6 @@ from typing import Literal
 from pydantic import DirectoryPath, Field
 
 from envserver.workers.harnesses.program import Assignment, Launch, ProgramConfig, ProgramHarness
-from envserver.workers.runtimes.process import Process
 
 
 class CommandConfig(ProgramConfig):
@@ -27,7 +26,7 @@ class CommandHarness(ProgramHarness[CommandConfig]):
 
     def __init__(self, config: CommandConfig) -> None:
         super().__init__(config)
-        # These two are the class's for every other harness, and here depend on the program.
+        # Class attributes in every other harness. Here they depend on the program, so the instance has its own.
         vars(self).update(has_system_prompt=config.prompt == "messages", tool_access="mcp" if config.mcp else "none")
 
     async def launch(self, assignment: Assignment) -> Launch:
@@ -40,5 +39,5 @@ class CommandHarness(ProgramHarness[CommandConfig]):
             await assignment.runtime.upload(self.config.folder, env["PROGRAM_DIR"])
         return Launch(self.config.command, prompt, env)
 
-    def gave_up(self, exit_code: int, process: Process) -> bool:
+    def gave_up(self, exit_code: int) -> bool:
         return exit_code in self.config.gave_up

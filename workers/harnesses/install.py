@@ -19,7 +19,7 @@ import structlog
 from envserver.workers.errors import ConfigError
 from envserver.workers.plugins import missing_extra
 from envserver.workers.runtimes.base import shared_root, uninterrupted
-from envserver.workers.runtimes.docker_bundle import libraries
+from envserver.workers.runtimes.host_python import shared_libraries
 
 log = structlog.get_logger()
 
@@ -84,7 +84,7 @@ def _copy(python: Interpreter, folder: Path) -> None:
     (folder / PYTHON).parent.mkdir()
     shutil.copy(python.program, folder / PYTHON)
     extensions = [path for path in python.stdlib.glob("lib-dynload/*.so") if not path.name.startswith("_tkinter")]
-    for library in libraries([python.program, *extensions]):
+    for library in shared_libraries([python.program, *extensions]):
         if not _GLIBC.match(library.name):
             shutil.copy(library, folder / LIBRARIES)
 

@@ -10,7 +10,6 @@ from envserver.workers.episode import Episode
 from envserver.workers.errors import HarnessError, SandboxError
 from envserver.workers.harnesses.base import Harness, HarnessConfig
 from envserver.workers.runtimes.base import Command, Runtime, uninterrupted
-from envserver.workers.runtimes.process import Process
 
 PATIENCE = 24 * 3600
 """Seconds that an agent is told to wait for the model or a tool. The server's own time-outs come first."""
@@ -39,7 +38,7 @@ class Assignment:
     secret: str
     mcp_url: str | None
     home: str
-    """The sandbox's own, or `folder` where it has none, since some agents cannot start without one."""
+    """The sandbox's own home folder, or `folder` where it has none: some agents cannot start without one."""
 
     @property
     def system_prompt(self) -> str:
@@ -80,7 +79,7 @@ class ProgramHarness(Harness[ConfigT]):
     async def launch(self, assignment: Assignment) -> Launch:
         """Writes the program's files, and says how to start it."""
 
-    def gave_up(self, exit_code: int, process: Process) -> bool:
+    def gave_up(self, exit_code: int) -> bool:
         """Whether a failure was over what the model said, so that the rollout is still scored."""
         return False
 
@@ -99,13 +98,13 @@ class ProgramHarness(Harness[ConfigT]):
         except BaseException:
             await uninterrupted(process.kill())
             raise
-        rollout = episode.rollout
+        rollout, cut_by = episode.rollout, episode.session._last_cut
         if rollout.turns and not exit_code:
             await self.collect(assignment, episode)
         elif rollout.turns and exit_code in _KILLED:  # by the model's command, or for the memory that it took
             rollout.stop_condition = rollout.stop_condition or "agent_killed"
-        elif rollout.turns and (episode.session._last_cut or self.gave_up(exit_code, process)):
-            rollout.stop_condition = rollout.stop_condition or episode.session._last_cut or "agent_gave_up"
+        elif rollout.turns and (cut_by or self.gave_up(exit_code)):
+            rollout.stop_condition = rollout.stop_condition or cut_by or "agent_gave_up"
         else:
             when = "" if rollout.turns else " before it called the model"
             tail = process.tail().replace(assignment.secret, "[secret]")

@@ -24,6 +24,7 @@ from envserver.workers.runtimes import bubblewrap_layout as layout
 from envserver.workers.runtimes import bubblewrap_seccomp as seccomp
 from envserver.workers.runtimes import network
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, instead, shared_root
+from envserver.workers.runtimes.host_python import BASE_PYTHON
 from envserver.workers.runtimes.inside import Inside, memory_file
 from envserver.workers.runtimes.pipes import when_ended
 from envserver.workers.runtimes.process import Process
@@ -103,7 +104,7 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
     async def _spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
-        path = f"{layout.PYTHON.parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        path = f"{BASE_PYTHON.parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         variables = {"PATH": path, "HOME": layout.HOME, "USER": "sandbox", "LANG": "C.UTF-8", **env}
         return await self._connected().spawn(argv, stdin, variables, cwd, output_limit)
 
@@ -118,9 +119,11 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
         folder = folder.absolute()
         if folder.is_relative_to(shared_root()):
             await asyncio.to_thread(_make_readable, folder)
-        elif not any(folder.is_relative_to(seen) or folder / "lib" == seen for seen in layout.mounted(self._read_only)):
-            return await super().share(folder)
-        return str(folder)
+            return str(folder)
+        # A prefix such as /usr is not mounted itself, but its bin, lib and the like are.
+        if any(folder.is_relative_to(seen) or folder / "lib" == seen for seen in layout.mounted(self._read_only)):
+            return str(folder)
+        return await super().share(folder)
 
     def _shell(self, script: str) -> list[str]:
         return ["bash", "-c", "--", script]
@@ -148,7 +151,7 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
             argv = [*host.command(), *([] if open_network else ["--unshare-net"])]
             argv += layout.arguments(self.workdir, disk, open_network, self._read_only, files)
             return subprocess.Popen(
-                [*argv, str(layout.PYTHON), "-IS", layout.INIT],
+                [*argv, str(BASE_PYTHON), "-IS", layout.INIT],
                 stdin=its_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

@@ -12,6 +12,7 @@ from pathlib import Path
 from envserver.workers.runtimes import bubblewrap_layout as layout
 from envserver.workers.runtimes import bubblewrap_seccomp as seccomp
 from envserver.workers.runtimes.base import shared_root
+from envserver.workers.runtimes.host_python import BASE_PYTHON
 
 _NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
 _LIFE = "--as-pid-1 --die-with-parent --new-session --chdir /"
@@ -49,10 +50,9 @@ def problem() -> str | None:
     except OSError as error:
         return f"cannot make {shared_root()} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
     mounts = layout.arguments("/workspace", SMALLEST_LIMIT, False, (), {})
-    argv = [*command(), "--unshare-net", *mounts, str(layout.PYTHON), "-ISc", "import ctypes"]
+    argv = [*command(), "--unshare-net", *mounts, str(BASE_PYTHON), "-ISc", "import ctypes"]
     trial = subprocess.run(argv, env={}, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if trial.returncode:
-        return (
-            f"{' '.join(trial.stderr.split())[-300:]} (it needs bubblewrap 0.7 or later, and leave to make namespaces)"
-        )
+        said = " ".join(trial.stderr.split())[-300:]
+        return f"{said} (it needs bubblewrap 0.7 or later, and the right to make namespaces)"
     return None

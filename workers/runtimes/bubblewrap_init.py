@@ -2,6 +2,7 @@
 
 It runs as a script, and its start-up is most of a sandbox's, so it imports only the lightest standard modules.
 Commands cannot signal or trace it. When its socket to the worker closes it exits, and the kernel kills all the rest.
+A container's first process, `docker_init`, is this one with `configure`, `confine` and `limit_memory` replaced.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -103,6 +104,7 @@ class Init:
                 os.fchmod(file, 0o666)  # so that another user can open /dev/stderr
                 os.dup2(file, target)
             os.closerange(3, max(files) + 1)
+            self.detach()
             self.confine()
             os.chdir(cwd)
             folders = [b""] if b"/" in argv[0] else env[b"PATH"].split(b":")
@@ -114,12 +116,14 @@ class Init:
         finally:
             os._exit(code)
 
-    def confine(self) -> None:
+    def detach(self) -> None:
         os.setsid()
         self.prctl(_SET_CHILD_SUBREAPER, 1)  # whatever it starts stays its descendant, so `kill` finds it
-        for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
             _signal.signal(ignored, _signal.SIG_DFL)
-        os.nice(5)
+        os.nice(5)  # so that the first process still runs when the commands are busy
+
+    def confine(self) -> None:
         os.umask(0o022)
         os.sched_setaffinity(0, self.cores)
         if self.user:

@@ -11,7 +11,6 @@ from envserver.workers.runtimes.base import shared_root
 
 HOME = "/var/home"
 INIT = "/etc/init.pyc"
-PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "protocols", "services")
@@ -20,14 +19,14 @@ _LARGEST_SHM = 64 << 20
 
 
 @functools.cache
-def programs() -> tuple[Path, ...]:
+def _programs() -> tuple[Path, ...]:
     """The folders of the system's programs, and of the Python that the worker's own is based on."""
     prefixes = {Path("/"), Path("/usr"), Path("/usr/local"), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
     return tuple(sorted(path for prefix in prefixes for name in _PROGRAM_FOLDERS if (path := prefix / name).is_dir()))
 
 
 def mounted(read_only: tuple[Path, ...]) -> list[Path]:
-    return [*programs(), shared_root(), *read_only]
+    return [*_programs(), shared_root(), *read_only]
 
 
 def arguments(
@@ -71,7 +70,7 @@ def _hidden() -> tuple[Path, ...]:
     private = {place.resolve() for place in places}
     found = {
         folder / path.relative_to(folder.resolve())
-        for folder in programs()
+        for folder in _programs()
         for path in private
         if folder.resolve() in path.parents and path.is_dir() and path != Path(os.__file__).resolve().parent
     }

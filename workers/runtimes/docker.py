@@ -78,7 +78,8 @@ class DockerRuntime(Runtime[DockerConfig]):
         began = time.time()
         with _listening(self._name) as listener:
             image = await _call(self._create)
-            hidden = await _call(engine.archive, self._name, self.workdir) if self._in_memory else None
+            # The workdir in memory will cover the image's, so that one's files are fetched now and put back below.
+            covered = await _call(engine.archive, self._name, self.workdir) if self._in_memory else None
             await _call(engine.start, self._name)
             connection = await self._accept(listener)
         self._inside = Inside(connection, lambda: _call(engine.ran_out_of_memory, self._name, began))
@@ -91,8 +92,8 @@ class DockerRuntime(Runtime[DockerConfig]):
             self._env["HOME"] = "/tmp"
         elif "HOME" not in self._env:
             self._env["HOME"] = await self._home(image.user)
-        if hidden:
-            await self._store('cd "$1" && exec tar -xof - --strip-components=1', self.workdir, hidden)
+        if covered:
+            await self._store('cd "$1" && exec tar -xof - --strip-components=1', self.workdir, covered)
 
     async def stop(self) -> None:
         inside, self._inside = self._inside, None

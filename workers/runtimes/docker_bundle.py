@@ -3,16 +3,15 @@
 import compileall
 import functools
 import hashlib
-import re
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 from envserver.workers.runtimes import bubblewrap_init, docker_init
-from envserver.workers.runtimes.bubblewrap_layout import PYTHON
+from envserver.workers.runtimes.host_python import BASE_PYTHON, shared_libraries
+from envserver.workers.runtimes.shared_folder import build_once
 
 _STDLIB = Path(sys.platlibdir, f"python{sysconfig.get_config_var('py_version_short')}")
 _OWN_MODULES = {module.__name__: Path(str(module.__file__)) for module in (bubblewrap_init, docker_init)}
@@ -29,33 +28,19 @@ for module in list(sys.modules.values()):
 @functools.cache
 def command(root: Path) -> list[str]:
     """Makes the bundle in `root` unless it is there, and gives the command that runs it. Blocks."""
-    sources = [sys.version.encode(), bytes(PYTHON), Path(__file__).read_bytes()]
+    sources = [sys.version.encode(), bytes(BASE_PYTHON), Path(__file__).read_bytes()]
     sources += [path.read_bytes() for path in _OWN_MODULES.values()]
     bundle = root / f"docker-init-{hashlib.sha256(b''.join(sources)).hexdigest()[:12]}"
-    if not bundle.exists():
-        root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root) as scratch:
-            _build(draft := Path(scratch, "bundle"))
-            try:
-                draft.rename(bundle)
-            except OSError:
-                if not bundle.exists():  # else another worker was quicker
-                    raise
+    build_once(bundle, _build)
     loader = [f"{bundle}/loader", "--library-path", f"{bundle}/lib"] if (bundle / "loader").exists() else []
     return [*loader, f"{bundle}/bin/python", *_FLAGS, f"import {docker_init.__name__} as init; init.main()"]
-
-
-def libraries(programs: list[Path]) -> list[Path]:
-    """The shared libraries that `programs` load, the loader among them, under the names that they ask for."""
-    report = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
-    return sorted({Path(path) for path in re.findall(r"^\t(?:.* => )?(/.*) \(0x", report, re.MULTILINE)})
 
 
 def _build(bundle: Path) -> None:
     stdlib = bundle / _STDLIB
     for name, source in _OWN_MODULES.items():
         _copy(source, stdlib / f"{name.replace('.', '/')}.py")
-    listing = subprocess.check_output([PYTHON, *_FLAGS, _LIST_MODULES, stdlib], text=True)
+    listing = subprocess.check_output([BASE_PYTHON, *_FLAGS, _LIST_MODULES, stdlib], text=True)
     modules = [Path(line) for line in listing.splitlines() if line and not Path(line).is_relative_to(bundle)]
     extensions = [module for module in modules if module.suffix == ".so"]
     (stdlib / "lib-dynload").mkdir()
@@ -63,8 +48,8 @@ def _build(bundle: Path) -> None:
         place = f"lib-dynload/{module.name}" if module in extensions else str(module).rpartition(f"/{stdlib.name}/")[2]
         _copy(module, stdlib / place)
     compileall.compile_dir(stdlib, quiet=1)
-    _copy(PYTHON, bundle / "bin/python")
-    for library in libraries([PYTHON, *extensions]):
+    _copy(BASE_PYTHON, bundle / "bin/python")
+    for library in shared_libraries([BASE_PYTHON, *extensions]):
         _copy(library, bundle / "lib" / library.name)
         if library.name.startswith("ld-"):
             (bundle / "loader").symlink_to(f"lib/{library.name}")

@@ -17,9 +17,9 @@ try:
 except ImportError:
     raise missing_extra("the docker runtime", "docker") from None
 
-LABEL = "envserver"
 CONNECTIONS = 64
 
+_LABEL = "envserver"
 _PATIENCE = 300
 _BEING_REMOVED = 409
 
@@ -43,14 +43,14 @@ def image(name: str, pull: bool) -> Image:
                     raise DockerException(progress["error"]) from None
             found = api.inspect_image(name)
     settings = found.get("Config") or {}
-    env = {name: value for name, _, value in (entry.partition("=") for entry in settings.get("Env") or ())}
+    env = {key: value for key, _, value in (entry.partition("=") for entry in settings.get("Env") or ())}
     return Image(env, settings.get("User") or "", settings.get("WorkingDir") or "")
 
 
 def create(name: str, settings: dict[str, Any]) -> list[str]:
     """Returns the Engine's warnings."""
     with _api("create a container") as api:
-        return api.create_container_from_config(settings | {"Labels": {LABEL: name}}, name).get("Warnings") or []
+        return api.create_container_from_config(settings | {"Labels": {_LABEL: name}}, name).get("Warnings") or []
 
 
 def start(name: str) -> None:
@@ -81,7 +81,7 @@ def ran_out_of_memory(name: str, since: float) -> bool:
 
 def labelled() -> set[str]:
     with _api("list containers") as api:
-        return {found["Labels"][LABEL] for found in api.containers(all=True, filters={"label": LABEL})}
+        return {found["Labels"][_LABEL] for found in api.containers(all=True, filters={"label": _LABEL})}
 
 
 def remove(name: str) -> None:
@@ -104,6 +104,7 @@ def _api(action: str) -> Iterator[Any]:
 
 @functools.cache
 def _client(host: str | None) -> Any:
+    """The SDK reads DOCKER_HOST itself: `host` keys the cache."""
     try:
         api = docker.from_env(timeout=_PATIENCE, max_pool_size=CONNECTIONS).api
     except DockerException as error:

@@ -4,7 +4,6 @@ It starts a command many times faster than `docker exec`, and its exit, when the
 container. It runs on the copy of Python that `docker_bundle` makes, so it imports only the lightest standard modules.
 """
 
-import _signal  # type: ignore[import-not-found]
 import _socket
 import os
 
@@ -12,7 +11,6 @@ from envserver.workers.runtimes.bubblewrap_init import Init
 
 SOCKET_PATH = "/.envserver.sock"
 
-_SET_CHILD_SUBREAPER = 36
 _NOBODY = 65534
 
 
@@ -27,6 +25,7 @@ class ContainerInit(Init):
         os.makedirs(workdir, exist_ok=True)  # noqa: PTH103
         if not os.listdir(workdir):  # noqa: PTH208
             os.chown(workdir, self.uid, self.gid)
+        # The shared folder may lie under one that only root can enter, such as /root.
         while self.uid and (shared := shared.rpartition("/")[0]) and os.access(shared, os.W_OK):
             os.chmod(shared, os.stat(shared).st_mode | 0o111)  # noqa: PTH101, PTH116
         if not os.stat("/etc/hosts").st_size:  # noqa: PTH116
@@ -35,11 +34,6 @@ class ContainerInit(Init):
         os.setresgid(0, 0, _NOBODY)  # not even root may now lower this process's resource limits
 
     def confine(self) -> None:
-        os.setsid()
-        self.prctl(_SET_CHILD_SUBREAPER, 1)  # whatever it starts stays its descendant, so `kill` finds it
-        for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):
-            _signal.signal(ignored, _signal.SIG_DFL)
-        os.nice(5)
         with open("/proc/self/oom_score_adj", "wb") as file:  # noqa: PTH123
             file.write(b"1000")  # when memory runs out, the kernel takes commands before this process
         os.setgroups(self.groups)

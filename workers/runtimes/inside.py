@@ -11,7 +11,7 @@ from typing import Any
 from envserver.workers.errors import SandboxError
 from envserver.workers.runtimes import bubblewrap_init as init
 from envserver.workers.runtimes import network
-from envserver.workers.runtimes.bubblewrap_link import Link, Reply
+from envserver.workers.runtimes.inside_link import Link, Reply
 from envserver.workers.runtimes.pipes import Pipes
 from envserver.workers.runtimes.process import CANNOT_RUN, KILLED, Process, Unstarted
 
@@ -19,10 +19,12 @@ _OUT_OF_MEMORY = "the container ran out of memory and has ended"
 
 
 class Inside:
-    def __init__(self, connection: socket.socket, ended_itself: Callable[[], Awaitable[bool]] | None = None) -> None:
-        """`ended_itself` is given where the first process shares the commands' limits, so that they can starve it."""
+    def __init__(
+        self, connection: socket.socket, ran_out_of_memory: Callable[[], Awaitable[bool]] | None = None
+    ) -> None:
+        """`ran_out_of_memory` is given for a container, whose first process shares the commands' limits."""
         self.link = Link(connection)
-        self.ended_itself = ended_itself
+        self.ran_out_of_memory = ran_out_of_memory
         self._verdict: asyncio.Future[bool] | None = None
         self._closed = False
         self._pipes: set[Pipes] = set()
@@ -58,8 +60,8 @@ class Inside:
         """Raises unless the sandbox was stopped, or its own commands ended it."""
         if self._closed:
             return "the sandbox has been stopped"
-        if self.ended_itself:
-            self._verdict = self._verdict or asyncio.ensure_future(self.ended_itself())
+        if self.ran_out_of_memory:
+            self._verdict = self._verdict or asyncio.ensure_future(self.ran_out_of_memory())
             if await asyncio.shield(self._verdict):
                 return _OUT_OF_MEMORY
         raise SandboxError("the sandbox was killed from outside")
@@ -118,7 +120,7 @@ class _Command(Process):
         if reply is None:
             return self._failed(KILLED, await self._inside.why_ended())
         if reply.value == init.FAILED:
-            if not self._inside.ended_itself:
+            if not self._inside.ran_out_of_memory:
                 raise SandboxError("the host has no room for another process")
             return self._failed(CANNOT_RUN, "the container has no room for another process")
         return reply.value

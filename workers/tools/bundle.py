@@ -5,13 +5,13 @@ import importlib
 import io
 import shutil
 import sys
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from envserver.workers.errors import ConfigError
 from envserver.workers.runtimes.base import shared_root
+from envserver.workers.runtimes.shared_folder import build_once
 
 _LIBRARIES = (
     "annotated_types",
@@ -31,21 +31,15 @@ def libraries() -> Path:
     """A folder with the libraries that the authoring API imports. Every sandbox can read it."""
     files = [Path(str(importlib.import_module(name).__file__)) for name in _LIBRARIES]
     version = hashlib.sha256(repr([(file, file.stat().st_mtime_ns) for file in files]).encode()).hexdigest()[:16]
-    folder = shared_root() / f"tool-server-{version}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (copy := Path(scratch, "copy")).mkdir()
-            for file in files:
-                if file.name == "__init__.py":
-                    shutil.copytree(file.parent, copy / file.parent.name)
-                else:
-                    shutil.copy2(file, copy)
-            try:
-                copy.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # otherwise another worker was quicker
-                    raise
+
+    def copy(draft: Path) -> None:
+        for file in files:
+            if file.name == "__init__.py":
+                shutil.copytree(file.parent, draft / file.parent.name)
+            else:
+                shutil.copy2(file, draft)
+
+    build_once(folder := shared_root() / f"tool-server-{version}", copy)
     return folder
 
 

@@ -7,7 +7,6 @@ import re
 import secrets
 import sys
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -21,6 +20,7 @@ from envserver.workers.plain import to_plain
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.rollout import Rollout
 from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.runtimes.host_python import BASE_PYTHON
 from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.runtimes.process import Process
 from envserver.workers.taskset import Task, Taskset
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from envserver.workers.episode import Episode
 
 _CODE = ".tool-server.zip"
-_PYTHONS = (sys.executable, str(Path(getattr(sys, "_base_executable", sys.executable)).resolve()), "python3")
+_PYTHONS = (sys.executable, str(BASE_PYTHON), "python3")  # the first that the sandbox has
 _FIRST_PYTHON = (
     'for python in "$1" "$2" "$3"; do command -v "$python" >/dev/null && break; done; shift 3; exec "$python" "$@"'
 )

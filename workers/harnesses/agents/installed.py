@@ -10,10 +10,9 @@ from typing import Any, ClassVar, TypeVar
 from envserver.workers.errors import ConfigError
 from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, Interpreter, install
 from envserver.workers.harnesses.program import PATIENCE, Assignment, Launch, ProgramConfig, ProgramHarness
-from envserver.workers.runtimes.process import Process
 
 _HERE = Path(__file__).parent
-_GAVE_UP = 75
+_GAVE_UP = 75  # an exit code that Python itself never gives
 # The agent's Python keeps its libraries and packages to itself: the model's commands get the task's.
 _BOOT = """import json, os, runpy, site, sys
 del os.environ["LD_LIBRARY_PATH"]
@@ -70,7 +69,7 @@ class PythonAgent(ProgramHarness[PythonConfigT]):
         command = ["/bin/sh", "-c", _WITH_LIBRARIES, f"{root}/{LIBRARIES}", *python]
         return Launch(command, json.dumps(job | {"patience": PATIENCE} | self.job(assignment)))
 
-    def gave_up(self, exit_code: int, process: Process) -> bool:
+    def gave_up(self, exit_code: int) -> bool:
         return exit_code == _GAVE_UP
 
 
