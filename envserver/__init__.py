@@ -1,7 +1,7 @@
 """Token-exact, scored rollouts for RL trainers.
 
 The names in `__all__` are the whole public API; every submodule is private. They load on first use, so a trainer
-that imports `Client` pays for pyzmq and msgspec alone.
+that imports `Client` pays for pyzmq and msgspec alone. `Runtime` is public for calling, not for subclassing.
 """
 
 import importlib

@@ -72,6 +72,7 @@ class OpenAIResponses(Exchange):
         """The SDK raises on the first event, and Codex reads only the second."""
         body = self.error(refusal)
         failed = self._head | {"status": "failed", "error": {"code": "invalid_prompt", "message": str(refusal)}}
+        # The API's event has the error's fields at its top level, and the SDK looks for them under `error`.
         error = self._event(body["error"] | body | {"type": "error"})
         return error + self._event({"type": "response.failed", "response": failed})
 

@@ -13,6 +13,7 @@ from envserver.workers.proxy import conversation
 from envserver.workers.proxy.conversation import Choices, Part, Refusal, Tool
 from envserver.workers.proxy.dialect import Json, decode
 
+# Chat has only functions, so a custom tool, which takes free text, becomes one with these parameters.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -85,6 +86,8 @@ class Request(Struct):
 
 
 class Offered(NamedTuple):
+    """A tool as the agent named it, and as the model sees it."""
+
     name: str
     namespace: str | None
     custom: bool
