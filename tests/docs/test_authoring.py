@@ -146,12 +146,12 @@ async def test_a_missing_file_in_a_sandbox_is_scored(script, score):
 
 
 async def test_a_harness_gives_its_agent_the_proxy(engine, sums_file, tmp_path, monkeypatch):
-    Path(save("my-agent", f"#!/bin/sh\necho Hello | MODEL=any python3 '{AGENT}/agent.py'\n")).chmod(0o755)
+    Path(save("my-agent", f"#!/bin/sh\nMODEL=any python3 '{AGENT}/agent.py'\n")).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     harness = complete(example("proxy.md", "class MyHarness"))["MyHarness"]
     output = await rollout(sums_file, engine.url, harness=name_of(harness))
     [call], [branch] = engine.calls, output.branches
-    assert (output.error, last(call.body)) == (None, "Hello\n")
+    assert (output.error, output.reward) == (None, 1)
     assert list(branch.token_ids) == call.prompt_ids + call.token_ids
 
 
