@@ -35,9 +35,16 @@ def is_correct(reply: str, gold: str, problem: str = "") -> bool:
     answers = [_latex.plain_notation(answer) for answer in _latex.answers_in(reply)]
     if not answers or not all(answers) or all(_latex.is_undone(answer, gold, problem) for answer in answers):
         return False
-    if all(_same(gold, answer) for answer in answers):
+    if any(_latex.is_unsolved(answer, gold, problem) for answer in answers):
+        return False
+    if all(_same(gold, answer) or _same_measurement(gold, answer, problem) for answer in answers):
         return True
     return len(answers) > 1 and _same(gold, ", ".join(map(_latex.without_unit, answers)))
+
+
+def _same_measurement(gold: str, answer: str, problem: str) -> bool:
+    numbers = _latex.without_short_unit(gold, problem), _latex.without_short_unit(answer, problem)
+    return numbers != (gold, answer) and _same(*numbers)
 
 
 def _check_readable(gold: str) -> None:
@@ -61,6 +68,8 @@ def _same(gold: str, answer: str) -> bool:
         return written in (numeral[1].lstrip("0"), f"{numeral[1].lstrip('0')}_{numeral[2]}")
     if gold.startswith(("(", "[")) and re.fullmatch(r"\\\{[^|:(\[]*,[^|:(\[]*\\\}", answer):
         return False  # a set is neither a point nor an interval
+    if gold.startswith("("):
+        answer = _latex.in_axis_order(answer)
     if _BASE.fullmatch(answer):
         return answer.partition("_")[0] == gold
     try:

@@ -12,21 +12,29 @@ from envserver.tasksets._replies import LONGEST_ANSWER, stated
 _SYMBOLS = str.maketrans(
     {"\u2212": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": "/", "²": "^2", "³": "^3", "°": r"^\circ ", "π": r"\pi "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "∞": r"\infty ", "\u222a": r"\cup ", "√": r"\sqrt"}
-    | {"½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "`": ""}
+    | {"½": r"\frac{1}{2}", "¼": r"\frac{1}{4}", "¾": r"\frac{3}{4}", "∅": r"\emptyset "}
+    | dict.fromkeys("`€£¥₹", "")
 )
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*"
-_NOT_A_UNIT = re.compile(
-    r"(?i)\b(?:or|not|is|and|more|less|least|most|squared|cubed|hundred|thousand|(?:m|b|tr)illion|factorial|pi)\b"
-)
+_CHANGES_VALUE = r"(?:hundred|thousand|(?:m|b|tr)illion)(?:th)?s?|tenths|thirds|halves|squared|cubed|factorial|pi"
+_NOT_A_UNIT = re.compile(rf"(?i)\b(?:or|not|is|and|maybe|plus|minus|more|less|least|most|{_CHANGES_VALUE})\b")
 _UNIT = re.compile(
     rf"(?<=\S)(?:\s*{_TEXT}\{{[A-Za-z ./]*\}}(?:\^\{{?[23]\}}?)?"
     r"|(?<=[\d}])(?: (?:[ckm]m|kg|ft|sq|mph|deg|[a-z]{4,}))+(?:\^[23])?)$"
 )
+_SHORT_UNIT = r"(?: [mgshlL]| ?(?:[ckm]m|[km]g|m[lL]|ft|in|yd|mi|oz|lbs?|sec|min|hrs?))(?:/(?:s|h|hr|min))?(?:\^[23])?"
+_MEASUREMENT = re.compile(rf"((?:[a-z] ?= ?)?(?:[-\d.,/{{}} ]|\\frac|\\sqrt|\\pi)+?)({_SHORT_UNIT})")
+_BETWEEN_ITEMS = re.compile(rf"[,;](?![^()]*\))(?![^{{}}]*\}})|{_TEXT}\{{ ?(?:or|and) ?\}}| (?:or|and) ")
 _SPAN = re.compile(r"\$\$(.+?)\$\$|\$((?:\\\$|[^$])+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]|\*\*(.+?)\*\*", re.DOTALL)
 _SENTENCE_END = re.compile(r"\.(?:\s|$)")
 _OPERATION = re.compile(r"(?<=[\\{])b?(sum|prod|int|lim|gcd|lcm|det|max|min|mod|lfloor|lceil)(?![a-z])")
 _CALCULATION = re.compile(r"[\w})] ?[-+*!^](?!\{?\\circ)|\\(?!frac|circ|pi|text|infty)[a-z]")
-_DOUBT = re.compile(r"(?i)\b(?:not|maybe|either)\b|\d")
+_DOUBT = re.compile(
+    r"(?i)\b(?:not|maybe|either)\b|\d"
+    r"|\b(?:than|at least|at most|up to|over|under|above|below|negative|minus|twice|half of) \0"
+    rf"|\0,? (?:or\b[^\0]*$|(?:{_CHANGES_VALUE})\b)"
+)
+"""Words that keep a sentence's formulas from being its answer. A NUL stands for each formula."""
 
 
 def _fraction(value: Fraction) -> str:
@@ -61,6 +69,7 @@ _NOTATION: _Rules = [
     (r" +", " "),
     (r"^ | ?\.? ?$", ""),
     (r"\\[dtc]frac", r"\\frac"),
+    (r"\\varnothing", r"\\emptyset"),
     (r"\*\*(\d+|[a-z])", r"^{\1}"),
     (r"\\frac ?(\\pi)(?![a-z]) ?(?:(\d)|\{(\d+)\})", r"\\frac{\1}{\2\3}"),
     (rf"^{_TEXT}\{{ ?(-?[\d.,/]+)( [A-Za-z ]+)\}}$", r"\1\\text{\2}"),
@@ -93,6 +102,38 @@ def is_undone(answer: str, gold: str, problem: str) -> bool:
     return _squeezed(answer) in (_squeezed(plain_notation(formula)) for formula in _formulas(problem))
 
 
+def is_unsolved(answer: str, gold: str, problem: str) -> bool:
+    """Whether it stops at an equation such as `2x = 5`, of which the library would read the right side alone."""
+    if "=" in gold:
+        return False
+    for item in _BETWEEN_ITEMS.split(answer):
+        left, *others = re.split("(?<![!<>])=", item)
+        if others and _is_expression_to_solve(left, others[-1]) and not _asks_for(problem, left):
+            return True
+    return False
+
+
+def _is_expression_to_solve(left: str, right: str) -> bool:
+    """`2x` and `x^2` are. `x`, `f(2)` and `a_3` are names, and `m + n` cannot be solved for one letter."""
+    bare = re.sub(r"\\(?:frac|sqrt|cdot|times|pi)(?![a-z])", "*", left)
+    letters = set(re.findall(r"[A-Za-z\\]", bare))
+    if len(letters) != 1 or not re.fullmatch("[a-df-hj-z]", unknown := letters.pop()):  # e and i are constants
+        return False
+    is_name = re.search(rf"{unknown}(?:[_(']|\^\{{-1\}})", bare) or not re.search(r"[-+*/^|!\d]", bare)
+    return not is_name and unknown not in _letters(right)
+
+
+def _asks_for(problem: str, expression: str) -> bool:
+    """Whether the problem has it on its own, and not only in an equation or a longer formula."""
+    written, sign = "[ {}]*".join(map(re.escape, _squeezed(expression))), "[-+*/^=<>]"
+    alone = rf"(?<!\w)(?<!{sign})(?<!{sign} ){written}(?!\w|[ }}]*{sign} ?[-\w(\\{{])"
+    return bool(re.search(alone, plain_notation(problem)))
+
+
+def _letters(formula: str) -> set[str]:
+    return set(re.findall("[A-Za-z]", re.sub(rf"{_TEXT}\{{[^{{}}]*\}}|\\[A-Za-z]+", "", formula)))
+
+
 def _squeezed(formula: str) -> str:
     return re.sub("[ {}]", "", formula)
 
@@ -120,7 +161,7 @@ def _formula(statement: str) -> str:
     sentence = re.split(r",? (?:because|since|as required|as desired)\b", sentence)[0]
     sentence = re.sub(r"^\D*? is ", "", sentence)  # "the largest $n$ is 34"
     spans = _formulas(sentence)
-    return ", ".join(spans) if spans and not _DOUBT.search(_SPAN.sub("", sentence)) else sentence
+    return ", ".join(spans) if spans and not _DOUBT.search(_SPAN.sub("\0", sentence)) else sentence
 
 
 def plain_notation(answer: str) -> str:
@@ -131,6 +172,22 @@ def plain_notation(answer: str) -> str:
 def without_unit(answer: str) -> str:
     unit = _UNIT.search(answer)
     return answer[: unit.start()] if unit and not _NOT_A_UNIT.search(unit[0]) else answer
+
+
+def without_short_unit(answer: str, problem: str) -> str:
+    """`5 m` is 5 metres, unless the problem has a variable called m."""
+    if not (measurement := _MEASUREMENT.fullmatch(answer)):
+        return answer
+    prose = re.sub(rf"(?<=[\d\0]){_SHORT_UNIT}\b", "", _SPAN.sub("\0", problem))
+    variables = _letters(" ".join(_formulas(problem) + re.findall(r"(?<![A-Za-z'\u2019])[A-Za-z](?![A-Za-z])", prose)))
+    return answer if _letters(measurement[2]) <= variables else measurement[1]
+
+
+def in_axis_order(answer: str) -> str:
+    """`y = 2, x = 1` as `x = 1, y = 2`. The library takes a point's coordinates in the order written."""
+    items = [item.strip() for item in _BETWEEN_ITEMS.split(answer)]
+    axes = {item[0] for item in items if re.match("[xyz] ?=", item)}
+    return ", ".join(sorted(items)) if len(axes) == len(items) else answer
 
 
 def exact_numbers(answer: str) -> str:

@@ -7,7 +7,7 @@ import re
 from fractions import Fraction
 from itertools import islice, takewhile
 
-from envserver.tasksets._replies import MOST_MARKERS, braced
+from envserver.tasksets._replies import MOST_MARKERS, braced, with_box_braces
 
 _STRETCH = 300
 _MARKER = re.compile(
@@ -80,7 +80,7 @@ _BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 
 def final_number(reply: str) -> Fraction | None:
     """None when the reply gives no answer, or more than one."""
-    text = "\n" + reply.lower()
+    text = "\n" + with_box_braces(reply).lower()
     if " " * 8 in text:
         text = re.sub(" {2,}", " ", text)
     markers = list(islice(_MARKER.finditer(text), MOST_MARKERS + 1))
@@ -112,12 +112,11 @@ def _marked(text: str, marker: re.Match[str], ordinal: int, is_last: bool) -> se
     after = _without_markup(written)
     if marker[0] == "<answer>":
         return _sentence(after.strip(), written)
-    if marker[0].startswith("\n") and re.search(r"\n ?b ?:", after):  # A and B are things in the problem
-        return set()
-    if (
-        marker[0].startswith("\n") and not is_last and re.match(r" ?[\d.,]+(?: [a-z]+){3}", after)
-    ):  # it opens the working
-        return set()
+    if marker[0].startswith("\n"):  # "A:"
+        is_a_thing_beside_b = re.search(r"\n ?b ?:", after)
+        opens_the_working = not is_last and re.match(r" ?[\d.,]+(?: [a-z]+){3}", after)
+        if is_a_thing_beside_b or opens_the_working:
+            return set()
     below = re.sub(r"^[ :]*\n\s*(?:- )?", "", after)
     step = _ENUMERATOR.match(below)
     if step and int(step[1]) <= ordinal and (marker[0] == "####" or below != after):  # a numbered heading or list

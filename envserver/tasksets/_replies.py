@@ -13,9 +13,11 @@ _REASONING_TAG = re.compile(r"<(/?)(?:think|thinking|thought|reasoning|seed:thin
 _END_OF_TURN = re.compile(r"(?:<\|\w{1,30}\|>|</s>|<end_of_turn>)(?![\"'])")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
+_NUMBER_START = r"-?(?:\d|\\[dt]?frac|\\sqrt|\\pi)"
+_BARE_BOX = re.compile(rf"\\boxed ({_NUMBER_START}(?:(?![.,]? [A-Za-z]{{2}}|\.\s)[^\n$\\]|\\[^)\]])*+)")
 _OR_ANOTHER = re.compile(
     r"(?:[\s$,(]|\\[)\]]|\\text\{)*(?:or|maybe)\b(?:[\s$}]|maybe|\\\()*"
-    r"(-?(?:\d|\\[dt]?frac|\\sqrt|\\pi)(?:[^\n$()\\]|\\[^)\]]|\([^()]*\))*)"
+    rf"({_NUMBER_START}(?:[^\n$()\\]|\\[^)\]]|\([^()]*\))*)"
 )
 _AFTER_ANSWER = (
     r"answer\**+(?::| is\b:?|(?<=final answer)$|(?<=final answer\*\*)$)(?:\*\*(?=\s))?\s{0,8}+(?!the final answer)"
@@ -38,8 +40,13 @@ class AnswerConfig(ReplyConfig, DataConfig):
 
 
 def conclusion(rollout: Rollout, config: ReplyConfig) -> str:
-    """The reply without its reasoning. Empty when the reasoning never ends."""
-    reply, outside, start = rollout.reply, [], 0
+    """The reply without its reasoning, which the chat template may have opened."""
+    return outside_reasoning(rollout.reply, _began_in_reasoning(rollout, config))
+
+
+def outside_reasoning(reply: str, begins_inside: bool = False) -> str:
+    """Empty when the reasoning never ends."""
+    outside, start = [], 0
     opened: str | None = None
     for tag in _REASONING_TAG.finditer(reply):
         name = tag[0].lower().replace("/", "")
@@ -51,13 +58,14 @@ def conclusion(rollout: Rollout, config: ReplyConfig) -> str:
             if opened is None:  # the template opened it
                 outside.clear()
             opened, start = None, tag.end()
-    if opened or (start == 0 and _began_in_reasoning(rollout, config)):
+    if opened or (start == 0 and begins_inside):
         return ""
     return _END_OF_TURN.sub("", "\n".join([*outside, reply[start:]]))
 
 
 def _began_in_reasoning(rollout: Rollout, config: ReplyConfig) -> bool:
-    opens = rollout.is_truncated if config.template_opens_reasoning is None else config.template_opens_reasoning
+    was_cut = rollout.is_truncated and rollout.stop_condition != "completed"  # an agent may go on after a cut
+    opens = was_cut if config.template_opens_reasoning is None else config.template_opens_reasoning
     # An engine with a reasoning parser takes the block out of the reply, and leaves no reply until it is closed.
     return opens and not (rollout.messages and rollout.messages[-1].get("reasoning_content"))
 
@@ -72,6 +80,11 @@ def braced(text: str, start: int, longest: int) -> str | None:
     return None
 
 
+def with_box_braces(text: str) -> str:
+    """Makes `\\boxed 5` into `\\boxed{5}`. Such a box ends where its formula does."""
+    return _BARE_BOX.sub(r"\\boxed{\1}", text)
+
+
 def boxed(text: str) -> list[str]:
     """The content of each outermost box. Nothing if one is never closed."""
     return [content for content, _ in _boxes(text) or []]
@@ -79,7 +92,7 @@ def boxed(text: str) -> list[str]:
 
 def _boxes(text: str) -> list[tuple[str, str | None]] | None:
     """Each box's content, and the number that is offered after it with `or`. None if they cannot be read."""
-    found, end = [], 0
+    text, found, end = with_box_braces(text), [], 0
     for count, box in enumerate(_BOX.finditer(text)):
         if box.start() < end:
             continue

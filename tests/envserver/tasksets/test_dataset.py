@@ -35,7 +35,9 @@ async def test_exact_grader(answer, reply, right):
     assert await taskset.correct(DatasetTask(answer=answer), Rollout(reply=reply)) is right
 
 
-@pytest.mark.parametrize("unit", ["<answer>", "answer: $$", "answer:\\[", "####\n", "\\boxed{", "\\boxed{}", '"', " "])
+@pytest.mark.parametrize(
+    "unit", ["<answer>", "answer: $$", "answer:\\[", "####\n", "\\boxed{", "\\boxed{}", "\\boxed 1", '"', " "]
+)
 async def test_huge_replies_are_scored(unit):
     taskset = Dataset(DatasetConfig(data="unused.csv"))
     assert not await taskset.correct(DatasetTask(answer="x"), Rollout(reply=unit * (2_000_000 // len(unit))))

@@ -39,6 +39,7 @@ EIGHTEEN = [
     "#### 1. **Eggs left**\n9\n#### 18",
     "I must end with #### <number>.\n#### 18",
     r"\boxed{18}",
+    r"$\boxed 18$ is what 9 eggs bring.",
     r"\[ \boxed{\$18.00} \]",
     r"\boxed{18 \text{ dollars}}",
     r"\boxed{\text{18}}",
@@ -215,6 +216,7 @@ async def test_a_wrong_or_missing_answer_scores_nothing(reply):
         "<answer>A</answer><answer>B</answer>",
         "<answer>A\nB</answer>",
         r"\boxed{A} \boxed{B}",
+        r"$\boxed A$ $\boxed{B}$",
         r"\boxed{A, B}",
         r"\boxed{A \text{ or } B}",
         r"\boxed{x = A, x = B}",
@@ -240,6 +242,11 @@ async def test_reasoning_that_the_template_opened_must_be_closed():
     assert not await score(reply, template_opens_reasoning=True)
     assert await score(reply, cut_off=True, template_opens_reasoning=False)
     assert await score("Hm.</think>" + reply, cut_off=True, template_opens_reasoning=True)
+
+
+async def test_a_whole_reply_after_one_that_was_cut_off_is_graded():
+    rollout = Rollout(reply="#### 18", is_truncated=True, stop_condition="completed")
+    assert await GSM8K(GSM8KConfig()).correct(GSM8KTask(answer="18"), rollout)
 
 
 @pytest.mark.parametrize(
