@@ -65,10 +65,12 @@ class AlphabetSort(Taskset[SortTask, SortConfig]):
     @reward
     async def in_order(self, task: SortTask, rollout: Rollout[SortState]) -> float:
         """The mean over the user's messages. One that was never answered counts as 0."""
+        from envserver.tasksets._replies import outside_reasoning  # a user in a runtime gets this file alone
+
         total, names = 0.0, []
         for batch, reply in zip(task.batches, rollout.state.replies, strict=False):
             names += batch
-            total += _overlap(re.findall(r"\w+", reply), sorted(names))
+            total += _overlap(re.findall(r"\w+", outside_reasoning(reply)), sorted(names))
         return total / len(task.batches)
 
     async def solve(self, task: SortTask, player: Player) -> None:

@@ -54,7 +54,7 @@ class Painter(User):
         if rollout.state.shown == len(self.batches):
             return None
         rollout.state.shown += 1
-        return [*map(square, self.batches[rollout.state.shown - 1]), "What is the codeword so far?"]
+        return [*map(_square, self.batches[rollout.state.shown - 1]), "What is the codeword so far?"]
 
 
 class ColorCodeword(Taskset[CodewordTask, CodewordConfig]):
@@ -75,7 +75,9 @@ class ColorCodeword(Taskset[CodewordTask, CodewordConfig]):
     @reward
     async def letters_right(self, task: CodewordTask, rollout: Rollout) -> float:
         """The share of places that are right. Extra letters count as wrong."""
-        given = [character for character in rollout.reply.upper() if character.isalnum()]
+        from envserver.tasksets._replies import outside_reasoning  # a user in a runtime gets this file alone
+
+        given = [character for character in outside_reasoning(rollout.reply).upper() if character.isalnum()]
         return sum(a == b for a, b in zip(given, task.answer, strict=False)) / max(len(given), len(task.answer))
 
     async def solve(self, task: CodewordTask, player: Player) -> None:
@@ -83,7 +85,7 @@ class ColorCodeword(Taskset[CodewordTask, CodewordConfig]):
             await player.say(task.answer[: turn * self.config.squares])
 
 
-def square(color: str) -> Image:
+def _square(color: str) -> Image:
     header = struct.pack(">IIBBBBB", _SIDE, _SIDE, 8, 2, 0, 0, 0)  # 8 bits each of red, green and blue
     pixels = zlib.compress((b"\0" + bytes(COLORS[color]) * _SIDE) * _SIDE)
     return Image(b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", header) + _chunk(b"IDAT", pixels) + _chunk(b"IEND", b""))

@@ -57,7 +57,9 @@ class GlossaryTaskset(Taskset[GlossaryTask, GlossaryConfig]):
 
     @reward
     async def correct(self, task: GlossaryTask, rollout: Rollout) -> bool:
-        return rollout.reply.strip().removesuffix(".") == task.answer
+        from envserver.tasksets._replies import outside_reasoning  # a tool in a runtime gets this file alone
+
+        return outside_reasoning(rollout.reply).strip().removesuffix(".") == task.answer
 
     @metric
     async def look_ups(self, task: GlossaryTask, rollout: Rollout[GlossaryState]) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt, PositiveInt
 
 from envserver import Rollout, Task, Taskset, TasksetConfig, metric, reward
+from envserver.tasksets._replies import outside_reasoning
 
 _WORDS = (
     "apple bird cloud desk eagle field glass house iron jump king lemon moon night ocean paper "
@@ -39,11 +40,13 @@ class ReverseText(Taskset[ReverseTask, ReverseConfig]):
 
     @reward
     def similarity(self, task: ReverseTask, rollout: Rollout) -> float:
-        return difflib.SequenceMatcher(None, rollout.reply.strip(), task.answer, autojunk=False).ratio()
+        return difflib.SequenceMatcher(
+            None, outside_reasoning(rollout.reply).strip(), task.answer, autojunk=False
+        ).ratio()
 
     @metric
     async def exact(self, task: ReverseTask, rollout: Rollout) -> bool:
-        return rollout.reply.strip() == task.answer
+        return outside_reasoning(rollout.reply).strip() == task.answer
 
     def gold_reply(self, task: ReverseTask) -> str:
         return task.answer
