@@ -3,6 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -61,9 +62,9 @@ class Referee(User[GameConfig]):
 
     def _play(self, rollout: Rollout[GameState]) -> tuple[float, str] | None:
         try:
-            if self.game.play(_move(conclusion(rollout, self.config))):
+            if self.game.play(_move(conclusion(_with_think_as_a_move(rollout), self.config))):
                 return self.game.result()
-        except Exception as error:  # as a fault, it would be a way out of a lost game
+        except Exception as error:  # left unscored, a crash would be the policy's way out of a lost game
             return 0, f"The move crashed the game: {error!r:.200}"
         return (0, "Too many moves.") if rollout.state.moves >= self.config.max_moves else None
 
@@ -104,6 +105,12 @@ class TextArena(Games[GameTask, TextArenaConfig]):
         _arena.registered(self.config.game)
         first = self.config.seed << 32
         return (GameTask(seed=first + number, info={"game": self.config.game}) for number in range(self.config.size))
+
+
+def _with_think_as_a_move(rollout: Rollout[GameState]) -> Rollout[GameState]:
+    """`[THINK]` is a reasoning tag only if it is closed. Otherwise it is a word, which in lower case is no tag."""
+    reasoning, closer, rest = rollout.reply.rpartition("[/THINK]")
+    return replace(rollout, reply=reasoning + closer + rest.replace("[THINK]", "[think]"))
 
 
 def _move(reply: str) -> str:

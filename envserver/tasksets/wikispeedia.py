@@ -1,18 +1,15 @@
 """Get from one Wikipedia article to another by following links, on SNAP's Wikispeedia graph."""
 
 import random
-import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from envserver import ConfigError, Player, Rollout, State, Task, Taskset, TasksetConfig, Toolset, metric, reward, stop
-from envserver.tasksets._files import read_text
-
-Graph = dict[str, list[str]]
+from envserver.tasksets._links import Graph, as_title, read_links
 
 _SOURCE = "https://snap.stanford.edu/data/wikispeedia.html"
 _BRIEF = """\
@@ -69,7 +66,7 @@ class Browser(Toolset[RaceConfig]):
         """
         path = self._move(rollout.state)
         links = self.graph.get(path[-1], [])
-        loosely = _title(link.strip(' "[]')).casefold()
+        loosely = as_title(link.strip(' "[]')).casefold()
         matches = [link] if link in links else [title for title in links if title.casefold() == loosely]
         if not matches:
             raise ValueError(f'"{path[-1]}" has no link to {link!r}')
@@ -100,7 +97,7 @@ class Wikispeedia(Taskset[RaceTask, RaceConfig]):
 
     def load_tasks(self) -> Iterator[RaceTask]:
         config, graph = self.config, _read_graph(self.config)
-        for _, (start, *way) in zip(range(config.size), _races(graph, config), strict=False):
+        for start, *way in islice(_races(graph, config), config.size):
             prompt = _BRIEF.format(start=start, target=way[-1], moves=config.max_moves, page=_page(graph, start))
             yield RaceTask(prompt=prompt, start=start, target=way[-1], answer=way)
 
@@ -125,25 +122,10 @@ def _page(graph: Graph, title: str) -> str:
     return "\n".join([f'You are on "{title}". Its links:', *graph.get(title, ["(none)"])])
 
 
-def _title(name: str) -> str:
-    return unquote(name).replace("_", " ").strip()
-
-
 def _read_graph(config: RaceConfig) -> Graph:
-    """A line is a comment, or two percent-encoded names: where a link is, and where it leads."""
     if config.data is None:
         raise ConfigError(f"unpack wikispeedia_paths-and-graph.tar.gz from {_SOURCE}, and pass it as --taskset.data")
-    path = config.data / "links.tsv" if config.data.expanduser().is_dir() else config.data
-    links: dict[str, set[str]] = {}
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        cells = line.split("\t") if "\t" in line else re.split("[,;|]", line)  # SNAP's names have these encoded
-        names = [name for cell in cells if (name := cell.strip(' "'))]
-        if not names or names[0].startswith("#") or names[0].lower() == "linksource":
-            continue
-        if len(names) != 2:
-            raise ConfigError(f"{path}, line {number}: a link is two names with a tab between, not {line[:80]!r}")
-        links.setdefault(_title(names[0]), set()).add(_title(names[1]))
-    return {title: sorted(targets) for title, targets in sorted(links.items())}
+    return read_links(config.data / "links.tsv" if config.data.expanduser().is_dir() else config.data)
 
 
 def _races(graph: Graph, config: RaceConfig) -> Iterator[list[str]]:

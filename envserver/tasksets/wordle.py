@@ -22,7 +22,7 @@ class WordleTask(GameTask):
 
 class WordleConfig(GameConfig):
     data: Path | None = None
-    """A text file of secret words. By default, those of TextArena's dictionaries."""
+    """A text file of secret words, in which # starts a comment. By default, those of TextArena's dictionaries."""
     letters: PositiveInt = 5
     """The length of the secret. Words of another length are passed over."""
     guesses: PositiveInt = 6
@@ -60,8 +60,12 @@ class Wordle(Games[WordleTask, WordleConfig]):
 def _secrets(config: WordleConfig) -> frozenset[str]:
     from envserver.tasksets import _arena  # it needs the extra, which listing the tasksets does not
 
-    words = re.split(r'[\s,;"]+', read_text(config.data).lower()) if config.data else _arena.plain_words()
+    words = _listed_words(config.data) if config.data else _arena.plain_words()
     secrets = frozenset(word for word in words if len(word) == config.letters and word.isalpha())
     if not secrets:
         raise ConfigError(f"{config.data or 'the dictionary'} has no word of {config.letters} letters")
     return secrets
+
+
+def _listed_words(path: Path) -> set[str]:
+    return set(re.split(r'(?:[\s,;"]|#.*)+', read_text(path).lower()))

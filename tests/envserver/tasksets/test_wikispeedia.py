@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from envserver import ConfigError
@@ -14,6 +16,7 @@ LINKS = """\
 Baltic_Sea\tWashington%2C_D.C.
 Washington%2C_D.C.\tAC%2FDC
 """
+SWAPPED = re.sub(r"(.+)\t(.+)", r"\2\t\1", LINKS)
 
 
 @pytest.fixture
@@ -68,6 +71,9 @@ def test_tasks_are_distinct_seeded_and_exactly_that_far_apart(data):
         LINKS.replace("\n", "\t\r\n").encode("utf-8-sig"),
         LINKS.replace("\t", ";").encode("utf-16"),
         f"linkSource,linkTarget\n{LINKS}".replace("\t", ",").encode(),
+        f"My links\n\nLink target\tLink source\n{SWAPPED}".encode(),
+        f"```\nTO\tFROM\tNote\n{SWAPPED}```".replace("\tBaltic_Sea", "\tBaltic_Sea\tchecked").encode(),
+        LINKS.replace("Washington%2C_D.C.", '"Washington, D.C."').replace("\t", ",").encode(),
     ],
 )
 def test_the_file_reads_the_same_however_it_is_saved(data, saved):
@@ -80,6 +86,9 @@ def test_what_cannot_be_played_is_refused(data):
         tasks(None)
     with pytest.raises(ConfigError, match="no two articles that are 4 clicks apart"):
         tasks(data, distance=4)
+    (data / "links.tsv").write_text(SWAPPED)
+    with pytest.raises(ConfigError, match="columns may be swapped; add a header"):
+        tasks(data)
     (data / "links.tsv").write_text(f"{LINKS}My links\n")
     with pytest.raises(ConfigError, match=r"links\.tsv, line 9: .* not 'My links'"):
         tasks(data)

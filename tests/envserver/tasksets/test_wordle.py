@@ -53,7 +53,7 @@ def test_the_default_secrets_are_seeded_and_need_no_data():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_list_reads_the_same_however_it_is_saved(words, encoding):
-    words.write_text('SLATE\r\n\r\n"crane", slate;it\'ll\ttree\n', encoding)
+    words.write_text('# these words\r\nSLATE\r\n\r\n"crane", slate;it\'ll\ttree\n', encoding)
     assert sorted(secrets(data=words)) == ["crane", "slate"]
 
 
@@ -64,6 +64,19 @@ def test_a_list_that_cannot_be_used_is_refused(words):
         secrets(data=words.with_name("none.txt"))
 
 
-async def test_the_word_think_is_a_guess_and_not_a_tag(words):
-    words.write_text("think\n")
-    assert (await play("wordle", "[think]", taskset_options={"data": words})).reward == 1
+@pytest.mark.parametrize(
+    ("reply", "secret", "reward"),
+    [
+        ("[think]", "think", 1),
+        ("[THINK]", "think", 1),
+        ("My guess is [THINK].", "think", 1),
+        ("[THINK]Or [crane]?[/THINK][THINK]", "think", 1),
+        ("[THINK] was close, so [THING]", "thing", 1),
+        ("The template opened this. Not [THINK].</think>[THING]", "thing", 1),
+        ("[THINK]Or [crane]?[/THINK]", "think", 0),
+        ("[THINK]Or [crane]?[/THINK]", "crane", 0),
+    ],
+)
+async def test_the_word_think_is_a_guess_unless_it_is_closed_as_a_tag(words, reply, secret, reward):
+    words.write_text(secret)
+    assert (await play("wordle", reply, taskset_options={"data": words})).reward == reward
