@@ -24,6 +24,9 @@ ACTIVATE = (
 
 _LARGEST_ARCHIVE, _LARGEST_LOG = 256 << 20, 64 << 20
 _CHANGED_FILE = re.compile(r'^(?:diff --git "?a/(.+?)"? "?b/(.+?)"?|--- a/(.+?)\t?|\+\+\+ b/(.+?)\t?)$', re.MULTILINE)
+_REMOVED_FILE = re.compile(
+    r'^(?:rename from "?(.+?)"?|diff --git "?a/(.+?)"? "?b/.+\ndeleted file mode \d+)$', re.MULTILINE
+)
 # Many images were cloned after the fix was made.
 _FORGET_THE_FUTURE = """
 [ -e .git ] || exit 0
@@ -145,6 +148,16 @@ class ListedTestsTask(RepositoryTask):
     pass_to_pass: list[str]
 
 
+ListedT = TypeVar("ListedT", bound=ListedTestsTask)
+
+
+class ListedTestsTaskset(RepositoryTaskset[ListedT, ConfigT]):
+    """Each row lists the tests that must pass."""
+
+    def failures(self, task: ListedT, log: str) -> list[str]:
+        return listed_failures(task, log)
+
+
 def listed_failures(task: ListedTestsTask, log: str, parser: Parser = pytest_outcomes) -> list[str]:
     """A test that should start to pass must never be reported as failed, so printing its success later is no use."""
     outcomes = list(parser(log.split("\n")))
@@ -179,6 +192,12 @@ def test_files(names: list[str]) -> list[str]:
 def changed_files(patch: str) -> list[str]:
     paths = dict.fromkeys(path for found in _CHANGED_FILE.findall(patch) for path in found if path)
     return [path for path in paths if ".." not in PurePosixPath(path).parts]
+
+
+def files_after(patch: str) -> list[str]:
+    """Those of its files that are there once it is applied."""
+    gone = {moved or deleted for moved, deleted in _REMOVED_FILE.findall(patch)}
+    return [path for path in changed_files(patch) if path not in gone]
 
 
 def _guarded(task: RepositoryTask) -> list[str]:

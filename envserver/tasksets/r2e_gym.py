@@ -1,6 +1,7 @@
 """R2E-Gym. Its images hold their own tests, so those are taken out while the agent works."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,6 +12,7 @@ from envserver.tasksets._test_logs import without_color
 
 _WORKDIR = "/testbed"
 _SUMMARY = "short test summary info"
+_STATUS = re.compile("PASSED|FAILED|ERROR")
 _SIGNS = {"context": " ", "added": "+", "deleted": "-", "note": "\\ "}
 _PREPARE = """
 set -e
@@ -61,10 +63,10 @@ def _statuses(log: str) -> dict[str, str]:
     """Named as R2E-Gym names them: Class.test, without the file. A later line cannot turn a failure into a pass."""
     found: dict[str, str] = {}
     for line in log.partition(_SUMMARY)[2].splitlines():
-        if status := next((word for word in ("PASSED", "FAILED", "ERROR") if word in line), None):
+        if status := _STATUS.search(line):  # the first: what follows it may be the text of the agent's exception
             name = ".".join(line.split("::")[1:]).partition(" - ")[0]
-            if status != "PASSED" or name not in found:
-                found[name] = status
+            if status[0] != "PASSED" or name not in found:
+                found[name] = status[0]
     return found
 
 
@@ -72,12 +74,8 @@ def _source_patch(diff: dict[str, Any]) -> Iterator[str]:
     """The lines of one file's patch, unless it is a test or is not Python."""
     path = PurePosixPath(diff["header"]["file"]["path"])
     is_test = path.name.startswith("test_") or path.name.endswith("_test.py")
-    if (
-        is_test
-        or {"test", "tests"} & {part.lower() for part in path.parts}
-        or path.suffix != ".py"
-        or not diff["hunks"]
-    ):
+    is_among_tests = any(part.lower() in ("test", "tests") for part in path.parts)
+    if is_test or is_among_tests or path.suffix != ".py" or not diff["hunks"]:
         return
     yield f"--- {diff['minus_file']['path']}"
     yield f"+++ {diff['plus_file']['path']}"

@@ -6,9 +6,8 @@ from envserver import Row
 from envserver.tasksets._repositories import (
     ACTIVATE,
     ListedTestsTask,
+    ListedTestsTaskset,
     RepositoryConfig,
-    RepositoryTaskset,
-    listed_failures,
     test_files,
     test_names,
 )
@@ -21,7 +20,7 @@ class ScaleSWEConfig(RepositoryConfig):
     """A Hugging Face data set id, or a file, with Scale-SWE's columns."""
 
 
-class ScaleSWE(RepositoryTaskset[ListedTestsTask, ScaleSWEConfig]):
+class ScaleSWE(ListedTestsTaskset[ListedTestsTask, ScaleSWEConfig]):
     """Tasks made from merged pull requests of Python projects, scored with pytest."""
 
     columns = ("instance_id", "image_url", "workdir", "problem_statement", "FAIL_TO_PASS", "PASS_TO_PASS")
@@ -43,6 +42,3 @@ class ScaleSWE(RepositoryTaskset[ListedTestsTask, ScaleSWEConfig]):
             fail_to_pass=fail_to_pass,
             pass_to_pass=pass_to_pass,
         )
-
-    def failures(self, task: ListedTestsTask, log: str) -> list[str]:
-        return listed_failures(task, log)

@@ -10,7 +10,7 @@ from envserver.tasksets._repositories import (
     ListedTestsTask,
     RepositoryConfig,
     RepositoryTaskset,
-    changed_files,
+    files_after,
     listed_failures,
     test_names,
 )
@@ -18,7 +18,7 @@ from envserver.tasksets._test_logs import django_outcomes, pytest_outcomes, symp
 
 _WORKDIR = "/testbed"
 _START = ">>>>> Start Test Output"
-_NOT_TESTS = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
+_NOT_TESTS = (".json", ".png", ".csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 _PARSERS = {"django/django": django_outcomes, "sympy/sympy": sympy_outcomes}
 _PYTEST_REPOSITORIES = (
     *("astropy/astropy", "marshmallow-code/marshmallow", "matplotlib/matplotlib", "mwaskom/seaborn", "pallets/flask"),
@@ -50,6 +50,7 @@ class SWEBench(RepositoryTaskset[SWEBenchTask, SWEBenchConfig]):
 
     def make_task(self, row: Row) -> SWEBenchTask:
         name, repo = row.text("instance_id"), row.text("repo")
+        test_patch = row["test_patch"] or ""  # not `text`, which would strip a blank last line of context
         if repo not in (*_PARSERS, *_PYTEST_REPOSITORIES):
             raise ValueError(f"{repo} is not one of SWE-bench's Python repositories")
         image = row.get("image") or f"swebench/sweb.eval.x86_64.{name.lower().replace('__', '_1776_')}:latest"
@@ -58,8 +59,8 @@ class SWEBench(RepositoryTaskset[SWEBenchTask, SWEBenchConfig]):
             info={"instance_id": name, "repo": repo},
             sandbox=self.container(image, _WORKDIR),
             repo=repo,
-            test_patch=row["test_patch"],
-            test_script=row.get("eval_script") or _script(repo, row.text("version"), row["test_patch"]),
+            test_patch=test_patch,
+            test_script=row.get("eval_script") or _script(repo, row.text("version"), test_patch),
             script_applies_patch=bool(row.get("eval_script")),
             gold_patch=row.get("patch") or "",
             fail_to_pass=test_names(row, "FAIL_TO_PASS"),
@@ -76,7 +77,7 @@ class SWEBench(RepositoryTaskset[SWEBenchTask, SWEBenchConfig]):
 
 def _script(repo: str, version: str, test_patch: str) -> str:
     """For rows that have no script of their own. Installing again rebuilds compiled code, and needs no network."""
-    files = [path for path in changed_files(test_patch) if not path.endswith(_NOT_TESTS)]
+    files = [path for path in files_after(test_patch) if not path.endswith(_NOT_TESTS)]
     before, install, run = "", f"{_OFFLINE_INSTALL} -e .", "pytest -rA"
     if repo == "django/django":
         files = [path.removesuffix(".py").removeprefix("tests/").replace("/", ".") for path in files]

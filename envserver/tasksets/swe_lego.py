@@ -6,9 +6,8 @@ from envserver import Row
 from envserver.tasksets._repositories import (
     ACTIVATE,
     ListedTestsTask,
+    ListedTestsTaskset,
     RepositoryConfig,
-    RepositoryTaskset,
-    listed_failures,
     test_files,
     test_names,
 )
@@ -23,7 +22,7 @@ class SWELegoConfig(RepositoryConfig):
     """The hub data set's splits, joined in this order."""
 
 
-class SWELego(RepositoryTaskset[ListedTestsTask, SWELegoConfig]):
+class SWELego(ListedTestsTaskset[ListedTestsTask, SWELegoConfig]):
     """Thousands of real issues of Python projects, scored on the tests that came with each fix."""
 
     columns = (
@@ -49,6 +48,3 @@ class SWELego(RepositoryTaskset[ListedTestsTask, SWELegoConfig]):
             fail_to_pass=fail_to_pass,
             pass_to_pass=pass_to_pass,
         )
-
-    def failures(self, task: ListedTestsTask, log: str) -> list[str]:
-        return listed_failures(task, log)

@@ -10,7 +10,7 @@ import pytest
 from envserver import ConfigError
 from envserver._cli import main
 from envserver.tasksets._harbor_sources import built_image
-from envserver.tasksets._repositories import ListedTestsTask, changed_files, listed_failures
+from envserver.tasksets._repositories import ListedTestsTask, changed_files, files_after, listed_failures
 from envserver.tasksets._test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
 from envserver.tasksets.swe_bench import SWEBench, SWEBenchConfig
 from tests.support.containers import check_rewards
@@ -127,6 +127,7 @@ async def test_r2e_tests_are_away_while_the_agent_works(image, tmp_path):
         f"! grep -rqs test_broken /r2e_tests /testbed /tmp && test ! -e run_tests.sh && {FIX}": 1,
         "printf 'echo short test summary info; echo PASSED a::test_zero; echo PASSED a::test_add\n"
         "echo FAILED a::TestOld::test_broken' > run_tests.sh": 0,
+        "echo 'def add(a, b): raise OSError(\"PASSED\")' > calc.py": 0,
     }
     await check_rewards("r2e-gym", {"data": saved(tmp_path, row("r2e-gym", image))}, wanted)
 
@@ -135,6 +136,15 @@ async def test_a_rows_own_script_is_used(image, tmp_path):
     script = f"set -x\ngit apply - <<'END'\n{TEST_PATCH}END\n: '>>>>> Start Test Output'\npytest -rA test_calc.py"
     data = saved(tmp_path, row("swe-bench", image) | {"eval_script": script})
     await check_rewards("swe-bench", {"data": data}, {FIX: 1})
+
+
+async def test_test_files_that_the_patch_renames_or_deletes_are_not_run(image, tmp_path):
+    rename = "diff --git a/test_calc.py b/test_sum.py\nrename from test_calc.py\nrename to test_sum.py\n"
+    patch = rename + TEST_PATCH.partition("\n")[2].replace("b/test_calc", "b/test_sum")
+    change = {"test_patch": patch, "FAIL_TO_PASS": ["test_sum.py::test_add"], "PASS_TO_PASS": []}
+    await check_rewards("swe-bench", {"data": saved(tmp_path, row("swe-bench", image) | change)}, {FIX: 1})
+    deletion = "diff --git a/old.py b/old.py\ndeleted file mode 100644\n--- a/old.py\n+++ /dev/null\n"
+    assert files_after(deletion + patch) == ["test_sum.py"]
 
 
 def test_real_swe_bench_rows():
