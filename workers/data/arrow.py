@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from envserver.workers.cache import cache_folder
 from envserver.workers.data.rows import SMALL
 from envserver.workers.errors import ConfigError
 
@@ -60,7 +60,7 @@ def _first_rows(file: pq.ParquetFile, limit: int | None) -> pa.Table | None:
 
 def _mapped(file: pq.ParquetFile, fingerprint: str) -> pa.Table:
     """Parquet cannot be read a row at a time, so the first worker unpacks it into a file that they all map."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envserver" / "data"
+    folder = cache_folder("data")
     folder.mkdir(parents=True, exist_ok=True)
     cached = folder / f"{fingerprint}.arrow"
     with cached.with_suffix(".lock").open("w") as lock:
