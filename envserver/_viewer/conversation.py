@@ -35,7 +35,7 @@ def bubbles(messages: list[Message]) -> list[Bubble]:
 
 
 def threads(parents: list[int] | None, count: int) -> list[list[int]]:
-    """Each conversation, from a first message to one that nothing follows, as indices of messages."""
+    """Each path from a first message to one that nothing follows, as indices, in the order in which they end."""
     if not parents or len(parents) != count or not all(-1 <= parent < own for own, parent in enumerate(parents)):
         return [list(range(count))]
     return [list(_lineage(parents, leaf))[::-1] for leaf in sorted(set(range(count)) - set(parents))]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -139,7 +139,7 @@ def _identity(file: BinaryIO, position: int) -> tuple[int, bytes]:
     return os.fstat(file.fileno()).st_ino, os.pread(file.fileno(), position - start, start)
 
 
-def _read(file: BinaryIO, entry: Any) -> SavedRollout:
+def _read(file: BinaryIO, entry: np.void) -> SavedRollout:
     file.seek(entry["offset"])
     rollout = _decode(file.readline())
     if hash(rollout.rollout_id) != entry["id"]:

@@ -14,13 +14,14 @@ export function conversation(rollout) {
       `a.chip.${thread === chosen ? "on" : ""}`,
       { href: link({ thread: number }) },
       `Thread ${number} `,
-      h("small", plural(thread.length, "message")),
+      h("small", `(${plural(thread.length, "message")})`),
     );
   return [
     threads.length > 1 && h("nav.chips.threads", threads.map(choice)),
     h(
       "div.messages",
       chosen.map((node, depth) => [depth > 0 && fork(threads, chosen, depth), message(rollout, node)]),
+      chosen !== threads.at(-1) && divider("The rollout ends in", threadLink(threads.length - 1)),
       answer(rollout),
     ),
   ];
@@ -29,11 +30,12 @@ export function conversation(rollout) {
 /** Links to the threads that share `depth` messages with the chosen one, and then leave it. */
 function fork(threads, chosen, depth) {
   const leaves = (thread) => thread[depth] !== chosen[depth] && thread[depth - 1] === chosen[depth - 1];
-  const links = threads.flatMap((thread, number) =>
-    leaves(thread) ? h("a", { href: link({ thread: number }) }, `thread ${number}`) : [],
-  );
-  return links.length > 0 && h("div.fork", h("span", "Forks here to"), links);
+  const links = threads.flatMap((thread, number) => (leaves(thread) ? threadLink(number) : []));
+  return links.length > 0 && divider("Forks here to", links);
 }
+
+const threadLink = (number) => h("a", { href: link({ thread: number }) }, `thread ${number}`);
+const divider = (label, links) => h("div.fork", h("span", label), links);
 
 export const answer = (rollout) =>
   rollout.answer !== null && h("div.message.answer", h("div.role", h("b", "expected answer")), text(rollout.answer));

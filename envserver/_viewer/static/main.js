@@ -10,10 +10,11 @@ const POLL_MS = 1500;
 
 let run = null;
 let table = null;
+let drawn = null; // the route that is on the page
 let paneFailed = false;
 
-/** Runs its jobs one after another, so that a slow answer never overwrites a later one. */
 let queue = Promise.resolve();
+/** Runs jobs one after another, so that a slow answer never overwrites a later one. */
 const enqueue = (job) => (queue = queue.then(job).catch(reportError));
 
 const tableQuery = (place) =>
@@ -53,7 +54,7 @@ async function drawPane(keepScroll) {
   if (!$("#filters").contains(document.activeElement)) scroller()?.focus({ preventScroll: true }); // for the arrow keys
 }
 
-let drawn = null;
+/** Draws the URL's view, and fetches only what differs from the one before. */
 async function draw() {
   const [before, place] = [drawn, route()];
   const same = (part) => before && JSON.stringify(part(before)) === JSON.stringify(part(place));

@@ -2,7 +2,7 @@ import { $, advantage, count, decimal, duration, empty, fill, h, outcome, pager,
 import { linkToUnfiltered } from "./overview.js";
 import { link, linkToRollout, route } from "./route.js";
 
-// Heading, sort key, classes. A "wide" column gives way to an open rollout.
+// Heading, sort key, classes, cell. A "wide" column gives way to an open rollout.
 const COLUMNS = [
   ["#", "line", "number.line", (row) => h("a", { href: linkToRollout(row.id) }, row.line)],
   ["Task", "task", "number.task", (row) => row.task],

@@ -92,8 +92,10 @@ def test_sort_filter_and_group(page, viewer):
 def test_images_threads_branches_and_stages(page, viewer):
     page.goto(f"{viewer.url}#id={viewer.ids(task=2)[0]}")
     expect(page.locator(".message img")).to_have_js_property("naturalWidth", 1)
-    page.get_by_role("link", name="Thread 1").click()
+    page.locator(".fork", has_text="The rollout ends in").get_by_role("link", name="thread 1").click()
     expect(page.locator(".assistant .text")).to_have_text(["4"])
+    expect(page.locator(".chip.on")).to_have_text("Thread 1 (2 messages)")
+    expect(page.locator(".fork")).to_have_count(0)
     page.get_by_role("link", name="2 tokens").click()
     expect(page.locator(".chip.on")).to_have_text("Branch 1")
     expect(page.locator(".token.sampled")).to_have_text([str(ord("4")), "257"])
