@@ -62,10 +62,10 @@ def _headed_links(path: Path, rows: list[tuple[int, list[str]]]) -> list[list[st
 
 def _bare_links(path: Path, rows: list[tuple[int, list[str]]]) -> list[list[str]]:
     links = [_link(path, number, cells) for number, cells in rows]
-    sources, targets = ([name for name, _ in groupby(link[at] for link in links)] for at in (0, 1))
-    if len(set(targets)) == len(targets) < len(sources):  # SNAP lists each source's links together
+    source_runs, target_runs = (sum(1 for _ in groupby(link[at] for link in links)) for at in (0, 1))
+    if target_runs < source_runs:  # SNAP lists each source's links together
         raise ConfigError(
-            f"{path} is grouped by its second column, so its columns may be swapped; "
+            f"{path} is grouped more by its second column than its first, so its columns may be swapped; "
             "add a header that calls them source and target"
         )
     return links

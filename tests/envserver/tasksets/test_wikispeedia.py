@@ -86,7 +86,7 @@ def test_what_cannot_be_played_is_refused(data):
         tasks(None)
     with pytest.raises(ConfigError, match="no two articles that are 4 clicks apart"):
         tasks(data, distance=4)
-    (data / "links.tsv").write_text(SWAPPED)
+    (data / "links.tsv").write_text(f"{SWAPPED}1945\t%C3%85land\n")
     with pytest.raises(ConfigError, match="columns may be swapped; add a header"):
         tasks(data)
     (data / "links.tsv").write_text(f"{LINKS}My links\n")
