@@ -1,6 +1,7 @@
 """What the code tasksets share: finding the program in a reply, and running it on tests."""
 
 import asyncio
+import json
 import marshal
 import os
 import re
@@ -14,7 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from envserver import Rollout, Runtime, Sandbox, Task, Taskset, reward
+from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
 from envserver.tasksets._code_guest import OUT_OF_TIME
 from envserver.tasksets._code_outputs import same_json, same_text
 from envserver.tasksets._processes import UNHURRIED, end_processes
@@ -188,6 +189,15 @@ def _before_closing(line: str, fence: str) -> str | None:
 def json_arguments(lines: str) -> str:
     """A JSON array of the arguments that are given one on each line."""
     return "[" + ",".join(line for line in lines.split("\n") if line.strip()) + "]"
+
+
+def json_column(row: Row, column: str) -> Any:
+    """A value that a data set may hold as it is, or as JSON text."""
+    value = row[column]
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"column {column!r} is not JSON: {error}") from None
 
 
 def _sized(value: Any) -> bytes:

@@ -91,6 +91,15 @@ def read_instruction(folder: Path) -> str:
         raise ConfigError(f"cannot read {folder / 'instruction.md'}: {error}") from None
 
 
+def check_test_script(folder: Path) -> None:
+    """One that cannot start writes no reward, so every rollout would score 0."""
+    path = folder / "tests" / "test.sh"
+    if not path.is_file():
+        raise ConfigError(f"{folder} has no tests/test.sh")
+    if path.read_bytes().partition(b"\n")[0].endswith(b"\r"):
+        raise ConfigError(f"{path} has Windows line endings, which a shell cannot run; save it with LF")
+
+
 def _unsupported_settings(table: dict[str, Any], settings: Settings) -> Iterator[str]:
     for section, keys in _UNSUPPORTED_KEYS.items():
         values = table.get(section, {}) if section else table

@@ -44,7 +44,7 @@ def checkout(url: str, revision: str | None) -> Path:
 
 def built_image(context: Path, timeout: float) -> str:
     """The tag of the image that `context`'s Dockerfile makes. It is built again only when a file changes."""
-    digest = content_digest(context)
+    digest = _content_digest(context)
     tag = f"envserver-harbor:{digest}"
     with _in_turn(digest):
         if _problem(["docker", "image", "inspect", tag], timeout):
@@ -54,7 +54,7 @@ def built_image(context: Path, timeout: float) -> str:
     return tag
 
 
-def content_digest(folder: Path) -> str:
+def _content_digest(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         with path.open("rb") as file:
@@ -65,7 +65,7 @@ def content_digest(folder: Path) -> str:
 
 @contextmanager
 def _in_turn(name: str) -> Iterator[Path]:
-    """Not in the folder that sandboxes share: a data set holds its tests."""
+    """A path in the cache, for one worker at a time. No sandbox can read it, since a data set holds its tests."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envserver" / "harbor"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / f"{name}.lock").open("w") as lock:

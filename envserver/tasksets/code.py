@@ -18,6 +18,7 @@ from envserver.tasksets._code_grading import (
     ProgramTaskset,
     Test,
     json_arguments,
+    json_column,
 )
 
 
@@ -150,11 +151,7 @@ def _column(row: Row, *names: str) -> str:
 
 
 def _json(row: Row, column: str) -> Any:
-    value = row[_column(row, column)]
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise ValueError(f"column {column!r} is not JSON: {error}") from None
+    return json_column(row, _column(row, column))
 
 
 def _entry(value: Any, key: str) -> Any:

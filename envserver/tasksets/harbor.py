@@ -18,7 +18,14 @@ from pydantic import Field, PositiveFloat
 
 from envserver import ConfigError, Player, Rollout, Runtime, Sandbox, Task, TasksetConfig
 from envserver.tasksets._containers import CommandFailed, ContainerTaskset, must_run, read_if_there
-from envserver.tasksets._harbor_format import Healthcheck, Settings, Unsupported, read_instruction, read_settings
+from envserver.tasksets._harbor_format import (
+    Healthcheck,
+    Settings,
+    Unsupported,
+    check_test_script,
+    read_instruction,
+    read_settings,
+)
 from envserver.tasksets._harbor_sources import built_image, checkout, task_folders
 from envserver.tasksets._on_demand import OnDemand
 
@@ -127,9 +134,8 @@ class HarborTaskset(ContainerTaskset[HarborTask, ConfigT]):
 
     def _task(self, name: str, folder: Path) -> HarborTask:
         settings, prompt = read_settings(folder), read_instruction(folder)
-        self._resolved(settings.verifier.env)
-        if not (folder / "tests" / "test.sh").is_file():
-            raise ConfigError(f"{folder} has no tests/test.sh")
+        self._resolved(settings.verifier.env)  # so that a missing variable is reported at start-up
+        check_test_script(folder)
         self._loaded[name] = folder, settings
         seconds = settings.agent.timeout_sec
         return HarborTask(

@@ -22,6 +22,7 @@ from envserver.tasksets._code_grading import (
     ProgramTaskset,
     Test,
     json_arguments,
+    json_column,
 )
 from envserver.tasksets._on_demand import OnDemand
 
@@ -34,7 +35,7 @@ _USE_STANDARD_STREAMS = "Read the input from standard input, and write the answe
 
 class LiveCodeBenchTask(ProgramTask):
     contest_date: date
-    public_tests: str
+    public_tests: list[dict[str, Any]]
     private_tests: str
     """As the file has them. They can be hundreds of megabytes, so they are unpacked only to be run."""
 
@@ -66,7 +67,7 @@ class LiveCodeBench(ProgramTaskset[LiveCodeBenchTask, LiveCodeBenchConfig]):
         return OnDemand(len(places), lambda at: places[at][0][places[at][1]], " ".join(files))
 
     def tests(self, task: LiveCodeBenchTask) -> Sequence[Test]:
-        cases = [*json.loads(task.public_tests), *_unpacked(task.private_tests)]
+        cases = [*task.public_tests, *_unpacked(task.private_tests)]
         if task.function:
             return [Test("call", json_arguments(case["input"]), case["output"]) for case in cases]
         return [Test("stdin", case["input"], case["output"]) for case in cases]
@@ -117,10 +118,10 @@ class LiveCodeBench(ProgramTaskset[LiveCodeBenchTask, LiveCodeBenchConfig]):
             prompt=f"{row.text('question_content')}\n\n{form}\n\n{ASK_FOR_A_BLOCK}",
             system_prompt=self.config.system_prompt,
             info={name: row[name] for name in ("question_id", "platform", "difficulty") if name in row},
-            function=json.loads(row["metadata"] or "{}").get("func_name"),
+            function=json_column(row, "metadata").get("func_name") if row["metadata"] else None,
             preamble=CONTEST_IMPORTS,
             contest_date=_day(row.text("contest_date")),
-            public_tests=row["public_test_cases"],
+            public_tests=json_column(row, "public_test_cases"),
             private_tests=row["private_test_cases"],
         )
 

@@ -357,6 +357,12 @@ def test_livecodebench_releases_dates_and_limit(tmp_path):
         days(release="v1", start_date="2030-01-01")
 
 
+def test_livecodebench_names_a_row_whose_public_tests_are_broken(tmp_path):
+    data = saved(tmp_path / "a.jsonl", contest("2024-01-01") | {"public_test_cases": "[{"})
+    with pytest.raises(ConfigError, match="line 1: column 'public_test_cases' is not JSON"):
+        LiveCodeBench(LiveCodeBenchConfig(data=str(data))).load_tasks()
+
+
 async def test_livecodebench_runs_the_private_tests(tmp_path, needs_sandbox):
     data = saved(tmp_path / "a.jsonl", contest("2024-01-01"), contest("2024-01-02", function="add"))
     method = "class Solution:\n    def add(self, a: int, b: List[int]) -> int:\n        return "

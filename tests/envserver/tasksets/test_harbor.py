@@ -129,6 +129,15 @@ def test_what_is_unsupported_is_refused_by_name_or_left_out(tmp_path):
     assert [task.name for task in load(tmp_path, skip_unsupported=True)] == ["a"]
 
 
+def test_a_test_script_that_cannot_start_is_refused(tmp_path):
+    make_task(tmp_path, files={"tests/test.sh": TEST.replace("\n", "\r\n")})
+    with pytest.raises(ConfigError, match=r"test\.sh has Windows line endings"):
+        load(tmp_path)
+    (tmp_path / "tests" / "test.sh").unlink()
+    with pytest.raises(ConfigError, match=r"has no tests/test\.sh"):
+        load(tmp_path)
+
+
 def test_real_task_files():
     root = shared_data("harbor-tasks")
     for name, seconds in {"simple-task": 120, "multi-reward": 120, "multi-container": 600}.items():
