@@ -9,8 +9,8 @@ from envserver.tasksets._replies import LONGEST_ANSWER, AnswerConfig, conclusion
 INSTRUCTION = "End with a line of the form `Answer: ...`, which holds the answer alone."
 
 _FOR_THE_JUDGE = "Does the answer mean the same as the reference? One that offers several possibilities does not."
-_IDLE_MARK = re.compile(r"(?<=[^\W\d])[.'\u2019]|(?<=\d),(?=\d{3}\b)|\\text\b|[\u0300-\u036f]")
-_WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)*|[^\W\d_]+[+#]*")
+_IDLE_MARK = re.compile(r"(?<=[^\W\d])[.'\u2019]|(?<=\d),(?=\d{3}\b)|\\text\b|[\u0300-\u036f\ufe0f]")
+_WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:\.\d+)*|[^\W\d_]+[+#]*|(?P<sign>\S)")
 
 
 class Question(Task):
@@ -36,5 +36,7 @@ async def is_answered(task: Question, rollout: Rollout, config: QuestionConfig) 
 
 def _words(text: str) -> list[str]:
     """Without letter case, accents, punctuation or a leading `the`. C is not C++, nor is 3.5 the same as 35 or -3.5."""
-    words = _WORD.findall(_IDLE_MARK.sub("", unicodedata.normalize("NFKD", text).casefold().replace("\u2212", "-")))
+    plain = _IDLE_MARK.sub("", unicodedata.normalize("NFKD", text).casefold().replace("\u2212", "-"))
+    # The vowels of Hindi and Thai, and the voicing of kana, are marks, which `\w` does not match.
+    words = [word[0] for word in _WORD.finditer(plain) if not word["sign"] or unicodedata.category(word[0])[0] == "M"]
     return words[1:] if words[1:] and words[0] == "the" else words or [text]

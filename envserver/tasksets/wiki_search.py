@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from envserver import DataConfig, Rollout, Row, Taskset, Toolset, reward, tasks_from_rows
+from envserver import ConfigError, DataConfig, Rollout, Row, Taskset, Toolset, reward, tasks_from_rows
 from envserver.tasksets._questions import INSTRUCTION, Question, QuestionConfig, is_answered
 
 _RESULTS = 8
@@ -36,7 +36,7 @@ class Wiki(Toolset[WikiSearchConfig]):
         self.index.execute("CREATE VIRTUAL TABLE sections USING fts5(page, section, text, tokenize='porter unicode61')")
         self.pages: dict[str, list[tuple[str, int | None]]] = {}
         """Each page's headings, and their rows in the index."""
-        for title, content in tasks_from_rows(DataConfig(data=self.config.corpus), _page, ("title", "content")):
+        for title, content in _pages(self.config.corpus):
             pieces = [_LEAD, *map(str.strip, _HEADING.split(content))]
             for heading, text in zip(pieces[::2], pieces[1::2], strict=True):
                 if text:
@@ -91,6 +91,13 @@ class WikiSearch(Taskset[Question, WikiSearchConfig]):
     @reward
     async def correct(self, task: Question, rollout: Rollout) -> bool:
         return await is_answered(task, rollout, self.config)
+
+
+def _pages(corpus: str) -> Sequence[tuple[str, str]]:
+    try:
+        return tasks_from_rows(DataConfig(data=corpus), _page, columns=("title", "content"))
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("--taskset.data", "--taskset.corpus")) from error
 
 
 def _page(row: Row) -> tuple[str, str]:

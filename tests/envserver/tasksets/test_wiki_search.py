@@ -61,6 +61,8 @@ async def test_a_query_is_only_ever_words(options):
 async def test_a_corpus_without_its_columns_is_refused(options):
     with pytest.raises(ConfigError, match="there is no column 'title'"):
         await play("wiki-search", taskset_options=options | {"corpus": options["data"]})
+    with pytest.raises(ConfigError, match=r"--taskset\.corpus: there is no file"):
+        await play("wiki-search", taskset_options=options | {"corpus": "missing.jsonl"})
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,9 @@ async def test_a_corpus_without_its_columns_is_refused(options):
         ("Zoë Quill", "Answer: not Zoë Quill", False),
         ("Zoë Quill", "Answer: Zoë Quill\nAnswer: Ann Reed", False),
         ("Zoë Quill", "<think>Answer: Zoë Quill", False),
+        ("काम", "Answer: काम।", True),
+        ("काम", "Answer: कम", False),
+        ("かぎ", "Answer: かき", False),
         ("C", "Answer: C++", False),
         ("3.5", "Answer: 35", False),
         ("5", "Answer: -5", False),
