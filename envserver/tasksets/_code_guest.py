@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO, NoReturn
 
 OUT_OF_TIME = 124
-LARGEST_FILE = 256 << 20
 
+_LARGEST_FILE = 256 << 20
 _TICK = 0.1
 _SET_DUMPABLE = 4
 
@@ -36,7 +36,7 @@ def main() -> None:
         _supervise(job, request["seconds"])
     os.setpgid(0, 0)
     resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"], request["seconds"] + 1))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (LARGEST_FILE, LARGEST_FILE))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
     getattr(sys, "set_int_max_str_digits", int)(0)
     {"stdin": _run_script, "call": _run_call, "check": _run_check}[request["kind"]](request)
 

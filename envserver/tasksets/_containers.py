@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from envserver import Rollout, Runtime, Sandbox, Task, Taskset, TasksetConfig, WriteError, reward
 from envserver.tasksets._processes import UNHURRIED, end_processes
 
-PATIENCE = 300.0
+_PATIENCE = 300.0
 """Seconds for a command that only moves files."""
 
 TaskT = TypeVar("TaskT", bound=Task)
@@ -49,7 +49,7 @@ async def must_run(
     arguments: Sequence[str] = (),
     stdin: bytes = b"",
     env: Mapping[str, str] | None = None,
-    timeout: float = PATIENCE,
+    timeout: float = _PATIENCE,
 ) -> str:
     """What a bash script prints."""
     result = await runtime.run(["bash", "-c", script, "bash", *arguments], stdin=stdin, env=env, timeout=timeout)

@@ -15,12 +15,12 @@ Direction = Literal["spike", "drop"]
 Kinds = Literal["rate_spike", "mixed"]
 Density = Literal["low", "medium", "high"]
 
-DAYS = 35
 THRESHOLD = 0.25
 SOURCES = ("organic_visits", "paid_visits", "email_visits")
 STEPS = ("visits", "product_views", "carts", "checkouts", "purchases")
 RATES = ("view_rate", "cart_rate", "checkout_rate", "purchase_rate")
 
+_DAYS = 35
 _ANOMALIES = {"low": 2, "medium": 3, "high": 4}
 _NEAR_MISSES = {"low": 0, "medium": 3, "high": 6}
 _FACTORS = {"spike": (1.45, 1.7), "drop": (0.45, 0.62)}
@@ -41,7 +41,7 @@ class Scenario:
 
     def dates(self) -> list[date]:
         first = date(2025, 1, 1) + timedelta(self._random("dates").randrange(365))
-        return [first + timedelta(day) for day in range(DAYS)]
+        return [first + timedelta(day) for day in range(_DAYS)]
 
     def anomalies(self) -> list[Anomaly]:
         dates = self.dates()
@@ -79,7 +79,7 @@ class Scenario:
 
         def plant(metrics: tuple[str, ...], direction: Direction | None) -> None:
             taken = {(metric, day % 7) for metric, day in planted}
-            free = [(metric, day) for metric in metrics for day in range(DAYS) if (metric, day % 7) not in taken]
+            free = [(metric, day) for metric in metrics for day in range(_DAYS) if (metric, day % 7) not in taken]
             planted[generator.choice(free)] = direction
 
         for metrics in (RATES, SOURCES, RATES + SOURCES, RATES + SOURCES)[: _ANOMALIES[self.density]]:

@@ -128,13 +128,17 @@ def _same_complex(answer: str, entry: Entry) -> bool:
     return abs(complex(answer.replace(" ", "").replace("i", "j")) - complex(*entry["metadata"]["result"])) < 1e-9
 
 
+def _same_number(answer: str, entry: Entry) -> bool:
+    return bool(float(answer.replace(",", "")) == entry["metadata"]["solution"])
+
+
 def _same_probability(answer: str, entry: Entry) -> bool:
     given, gold = float(Fraction(answer)), float(Fraction(entry["answer"]))
     return math.isclose(given, gold, rel_tol=0.01) and abs(given - gold) <= 1e-4
 
 
 def _reference_alone(answer: str, entry: Entry) -> bool:
-    """The reference has been tried by now."""
+    """Only the reference is right, and `is_right` has already compared the answer with it."""
     return False
 
 
@@ -150,9 +154,7 @@ _VERDICTS: dict[str, Callable[[str, Entry], bool]] = {
     "coin_flip": _same_probability,  # any first digits of the right one, such as 0
     "complex_arithmetic": _same_complex,  # nan
     "game_of_life_halting": _reference_alone,  # any text
-    "number_format": lambda answer, entry: (
-        float(answer.replace(",", "")) == entry["metadata"]["solution"]
-    ),  # a near one
+    "number_format": _same_number,  # a near one
     "number_sorting": lambda answer, entry: _numbers(answer) == _numbers(entry["answer"]),  # NaN, or numbers 1 away
     "spell_backward": lambda answer, entry: answer.lower() == entry["answer"].lower(),  # the word, and then anything
 }

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class OnDemand(Sequence[T]):
-    """Start-up reads every task of a list, and pulls each one's image."""
+    """Return it in place of a list, of which start-up would read every task and pull every image."""
 
     def __init__(self, size: int, task: Callable[[int], T], fingerprint: str) -> None:
         self._size = size
