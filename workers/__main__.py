@@ -19,7 +19,7 @@ from envserver.workers import logs
 from envserver.workers.config import RolloutConfig
 from envserver.workers.environment import Environment
 from envserver.workers.errors import ConfigError
-from envserver.workers.graders import Graders
+from envserver.workers.graders.pool import Graders
 from envserver.workers.lifeline import Lifeline
 from envserver.workers.link import BrokerLink
 from envserver.workers.services import Services

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 import structlog
 
 from envserver.workers.errors import RolloutFault, ScoringError
-from envserver.workers.graders import Graders
+from envserver.workers.graders.pool import Graders
 from envserver.workers.marks import Marked, marked
 from envserver.workers.rollout import Rollout
 from envserver.workers.taskset import Task, Taskset

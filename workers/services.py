@@ -10,7 +10,7 @@ from envserver.protocol.output import Message
 from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import InferenceError
-from envserver.workers.graders import Graders
+from envserver.workers.graders.pool import Graders
 from envserver.workers.inference import chat
 from envserver.workers.inference.calls import Generation, ModelCall
 from envserver.workers.inference.client import Inference

@@ -24,7 +24,7 @@ from envserver.workers.errors import ConfigError
 
 if TYPE_CHECKING:
     from envserver.workers.environment import Environment
-    from envserver.workers.graders import Graders
+    from envserver.workers.graders.pool import Graders
     from envserver.workers.validation import Verdict
 
 log = structlog.get_logger()
@@ -110,7 +110,7 @@ async def _validate(environment: Environment, config: RolloutConfig, graders: Gr
 
 def _run(settings: ValidateSettings) -> int:
     from envserver.workers.environment import Environment  # not needed for --help
-    from envserver.workers.graders import Graders
+    from envserver.workers.graders.pool import Graders
 
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
     label, options = one_taskset(settings, "validate", settings.num_tasks)

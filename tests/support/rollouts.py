@@ -12,7 +12,7 @@ from envserver.protocol.output import RolloutOutput
 from envserver.protocol.request import RunSpec
 from envserver.workers.config import RolloutConfig
 from envserver.workers.environment import Environment
-from envserver.workers.graders import Graders
+from envserver.workers.graders.pool import Graders
 from envserver.workers.lifecycle import Job, encode_outputs, run_job
 from envserver.workers.services import Services
 
