@@ -66,7 +66,7 @@ class Episode:
         self._clock = Clock(min(task.time_limit or math.inf, services.config.timeout.rollout))
         stops = self._stop_reason if environment.stops else None
         self.session = Session(services.inference, policy, self.rollout, services.config.limits, self._clock, stops)
-        self._runtime: asyncio.Task[Runtime[Any]] | None = None
+        self._runtime: asyncio.Task[Runtime] | None = None
         self._cleanup: AsyncExitStack | None = None
 
     @property
@@ -82,7 +82,7 @@ class Episode:
         _warn_of_folding(self._environment.name)
         return _fold(messages[0]["content"], messages[1:])
 
-    async def runtime(self) -> Runtime[Any]:
+    async def runtime(self) -> Runtime:
         """The rollout's sandbox, started on first use. Waiting for it does not use the policy's time."""
         if self._runtime is None:
             environment = self._environment
@@ -197,7 +197,7 @@ class Episode:
         if self._cleanup:
             await self._cleanup.aclose()
 
-    async def _release(self, starting: asyncio.Task[Runtime[Any]]) -> None:
+    async def _release(self, starting: asyncio.Task[Runtime]) -> None:
         if not starting.cancel() and not starting.cancelled() and not starting.exception():
             await self._environment.runtimes.release(starting.result())
 

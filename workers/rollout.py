@@ -34,10 +34,10 @@ class Rollout(Generic[StateT]):
     """The taskset's `State`, or a dict if it names none. A request chooses which of it comes back."""
     info: dict[str, Any] = field(default_factory=dict)
     """Starts as the task's `info`. All of it comes back, with whatever is added."""
-    _runtime: Callable[[], Awaitable[Runtime[Any]]] | None = field(default=None, repr=False)
+    _runtime: Callable[[], Awaitable[Runtime]] | None = field(default=None, repr=False)
     _services: Services | None = field(default=None, repr=False)
 
-    async def runtime(self) -> Runtime[Any]:
+    async def runtime(self) -> Runtime:
         """This rollout's sandbox. It starts on first use, and is destroyed once the rollout's own rewards are in."""
         if self._runtime is None:
             raise TasksetError("the runtime is gone, or out of this function's reach", retryable=False)

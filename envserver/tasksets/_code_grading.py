@@ -96,9 +96,7 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
             rollout.info["failure"] = failure
         return not failure
 
-    async def _first_failure(
-        self, runtime: Runtime[Any], task: TaskT, program: str, tests: Sequence[Test]
-    ) -> str | None:
+    async def _first_failure(self, runtime: Runtime, task: TaskT, program: str, tests: Sequence[Test]) -> str | None:
         if not self._has_python:  # asked before any program has run here, so the fault is not the policy's
             trial = await runtime.run([*_PYTHON, "-c", "import ctypes, resource; (_ := 0)"], timeout=600)
             if trial.exit_code:
@@ -109,7 +107,7 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
                 return f"test {number} of {len(tests)}: {failure}"
         return None
 
-    async def _failure(self, runtime: Runtime[Any], task: TaskT, program: str, test: Test) -> str | None:
+    async def _failure(self, runtime: Runtime, task: TaskT, program: str, test: Test) -> str | None:
         folder, seconds = f"{runtime.workdir}/{os.urandom(8).hex()}", self.config.test_timeout
         request: dict[str, object] = {"kind": test.kind, "folder": folder, "seconds": seconds}
         request |= {"program": program, "preamble": task.preamble, "function": task.function}
@@ -127,7 +125,7 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
             return f"exit code {result.exit_code} {last_line[:200]}".strip()
         return None if test.kind == "check" or await self._is_right(runtime, folder, test) else "wrong output"
 
-    async def _is_right(self, runtime: Runtime[Any], folder: str, test: Test) -> bool:
+    async def _is_right(self, runtime: Runtime, folder: str, test: Test) -> bool:
         # The size shows in the reader's command line, so it says little about the expected output.
         most = 1 << max(20, (8 * len(test.output)).bit_length())
         try:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from envserver import Rollout, Runtime, Sandbox, Task, Taskset, TasksetConfig, WriteError, reward
 from envserver.tasksets._processes import UNHURRIED, end_processes
@@ -43,7 +43,7 @@ class ContainerTaskset(Taskset[TaskT, ConfigT]):
 
 
 async def must_run(
-    runtime: Runtime[Any],
+    runtime: Runtime,
     what: str,
     script: str,
     arguments: Sequence[str] = (),
@@ -60,7 +60,7 @@ async def must_run(
     return result.stdout
 
 
-async def read_if_there(runtime: Runtime[Any], path: str, limit: int) -> bytes | None:
+async def read_if_there(runtime: Runtime, path: str, limit: int) -> bytes | None:
     try:
         return await runtime.read(path, limit)
     except FileNotFoundError:

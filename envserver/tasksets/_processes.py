@@ -1,6 +1,5 @@
 """Ends what an agent left running in its sandbox."""
 
-from typing import Any
 
 from envserver import Runtime
 
@@ -28,7 +27,7 @@ done
 """
 
 
-async def end_processes(runtime: Runtime[Any]) -> bool:
+async def end_processes(runtime: Runtime) -> bool:
     """False if one would not die, or the sandbox is too broken to tell."""
     if not runtime.isolates:
         raise ValueError("outside an isolating runtime, this would end the worker's other children")

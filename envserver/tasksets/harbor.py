@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import structlog
 from pydantic import Field, PositiveFloat
@@ -180,7 +180,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(one, pattern) for pattern in patterns for one in (name, name.rpartition("/")[2]))
 
 
-async def _wait_until_healthy(runtime: Runtime[Any], check: Healthcheck) -> None:
+async def _wait_until_healthy(runtime: Runtime, check: Healthcheck) -> None:
     started, failures = time.monotonic() + check.start_period_sec, 0
     while True:
         is_starting = time.monotonic() < started
@@ -192,7 +192,7 @@ async def _wait_until_healthy(runtime: Runtime[Any], check: Healthcheck) -> None
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
 
 
-async def _read_rewards(runtime: Runtime[Any]) -> dict[str, float]:
+async def _read_rewards(runtime: Runtime) -> dict[str, float]:
     named = await read_if_there(runtime, "/logs/verifier/reward.json", _LARGEST_REWARD_FILE)
     single = None if named else await read_if_there(runtime, "/logs/verifier/reward.txt", _LARGEST_REWARD_FILE)
     try:

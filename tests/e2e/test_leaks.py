@@ -93,7 +93,7 @@ async def host(request, tmp_path):
     (taskset := tmp_path / "waiting.py").write_text(TASKSET)
     async with open_pool(request.param) as pool:
         options = pool.config.model_dump(exclude_unset=True)
-    with tempfile.TemporaryDirectory() as temp:  # short enough for a socket's address
+    with tempfile.TemporaryDirectory() as temp:  # short, or the server keeps its sockets elsewhere
         yield Host(temp, request.param.name, options, taskset)
 
 

@@ -18,8 +18,9 @@ import structlog
 
 from envserver.workers.errors import ConfigError
 from envserver.workers.plugins import missing_extra
-from envserver.workers.runtimes.base import shared_root, uninterrupted
+from envserver.workers.runtimes.base import uninterrupted
 from envserver.workers.runtimes.host_python import shared_libraries
+from envserver.workers.runtimes.shared_folder import shared_root
 
 log = structlog.get_logger()
 

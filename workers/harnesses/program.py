@@ -3,7 +3,7 @@
 import signal
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from envserver.protocol.output import Message
 from envserver.workers.episode import Episode
@@ -28,7 +28,7 @@ class ProgramConfig(HarnessConfig):
 class Assignment:
     """What a program is given for one rollout."""
 
-    runtime: Runtime[Any]
+    runtime: Runtime
     folder: str
     """An empty folder for its own files, away from the task's."""
     messages: list[Message]

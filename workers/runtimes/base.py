@@ -8,9 +8,10 @@ import tarfile
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from typing_extensions import TypeVar
 
 from envserver.workers.options import Options
 from envserver.workers.runtimes.labels import Label
@@ -74,7 +75,7 @@ class WriteError(OSError):
     """A working sandbox refused a file: its disk is full, or something is in the way. A policy can cause this."""
 
 
-ConfigT = TypeVar("ConfigT", bound=RuntimeConfig)
+ConfigT = TypeVar("ConfigT", bound=RuntimeConfig, default=Any)
 
 
 class Runtime(ABC, Generic[ConfigT]):
@@ -238,11 +239,6 @@ def instead(on_linux: str) -> str:
     return f"use --runtime {on_linux if sys.platform == 'linux' else 'modal or prime'}"
 
 
-def shared_root() -> Path:
-    """Where to install programs that sandboxes run. Every sandbox can read it, so it must hold no secret or answer."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "envserver" / "shared"
-
-
 async def uninterrupted(work: Awaitable[T]) -> T:
     """Finishes `work` even if the caller is cancelled meanwhile, and then passes the cancellation on."""
     task = asyncio.ensure_future(work)
@@ -264,6 +260,7 @@ async def _finish(process: Process, timeout: float | None) -> int | None:
             return await process.wait()
     except TimeoutError:
         await uninterrupted(process.kill())
+        await process.wait()  # raises if it was the sandbox that had stopped answering, which is no time-out
         return None
     except asyncio.CancelledError:
         await uninterrupted(process.kill())

@@ -23,11 +23,12 @@ from envserver.workers.runtimes import bubblewrap_init as init
 from envserver.workers.runtimes import bubblewrap_layout as layout
 from envserver.workers.runtimes import bubblewrap_seccomp as seccomp
 from envserver.workers.runtimes import network
-from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, instead, shared_root
+from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, instead
 from envserver.workers.runtimes.host_python import BASE_PYTHON
 from envserver.workers.runtimes.inside import Inside, memory_file
 from envserver.workers.runtimes.pipes import when_ended
 from envserver.workers.runtimes.process import Process
+from envserver.workers.runtimes.shared_folder import shared_root
 
 _UNUSED_USERS = range(0x7000_0000, 0x7FFE_0000)
 _STOP_PATIENCE = 30.0

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from envserver.workers.runtimes import bubblewrap_layout as layout
 from envserver.workers.runtimes import bubblewrap_seccomp as seccomp
-from envserver.workers.runtimes.base import shared_root
 from envserver.workers.runtimes.host_python import BASE_PYTHON
+from envserver.workers.runtimes.shared_folder import shared_root
 
 _NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
 _LIFE = "--as-pid-1 --die-with-parent --new-session --chdir /"

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from envserver.workers.runtimes.base import shared_root
+from envserver.workers.runtimes.shared_folder import shared_root
 
 HOME = "/var/home"
 INIT = "/etc/init.pyc"

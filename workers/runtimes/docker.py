@@ -18,9 +18,10 @@ from pydantic import ByteSize, Field, PositiveInt
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes import docker_bundle, docker_init, network
 from envserver.workers.runtimes import docker_engine as engine
-from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, instead, shared_root
+from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, instead
 from envserver.workers.runtimes.inside import Inside
 from envserver.workers.runtimes.process import Process
+from envserver.workers.runtimes.shared_folder import shared_root
 
 T = TypeVar("T")
 

@@ -31,8 +31,8 @@ class RuntimePool:
         self._start_turn = asyncio.Lock()
         self._next_start = 0.0
         self._checked: set[Sandbox] = set()
-        self._warm: dict[Sandbox, deque[tuple[float, asyncio.Task[Runtime[Any]]]]] = {}
-        self._live: set[Runtime[Any]] = set()
+        self._warm: dict[Sandbox, deque[tuple[float, asyncio.Task[Runtime]]]] = {}
+        self._live: set[Runtime] = set()
         self._starting: set[asyncio.Task[Any]] = set()
         self._stopping: set[asyncio.Task[Any]] = set()
         self._reaper: asyncio.Task[None] | None = None
@@ -57,7 +57,7 @@ class RuntimePool:
         self._warm.setdefault(sandbox, deque())
         self._refill(sandbox)
 
-    async def acquire(self, sandbox: Sandbox) -> Runtime[Any]:
+    async def acquire(self, sandbox: Sandbox) -> Runtime:
         """A started sandbox that nobody has used. Give it back with `release`."""
         if self._closed:
             raise SandboxError("the worker is shutting down", retryable=False)
@@ -72,7 +72,7 @@ class RuntimePool:
             raise SandboxError("the worker is shutting down", retryable=False)
         return starting.result()
 
-    async def release(self, runtime: Runtime[Any]) -> None:
+    async def release(self, runtime: Runtime) -> None:
         """Destroys the sandbox, even if the caller is cancelled. A failure to is logged, not raised."""
         await asyncio.shield(_tracked(self._destroy(runtime), self._stopping))
 
@@ -92,7 +92,7 @@ class RuntimePool:
         await asyncio.gather(*self._stopping)
         await asyncio.gather(*map(self._destroy, list(self._live)))
 
-    def _take_warm(self, sandbox: Sandbox) -> asyncio.Task[Runtime[Any]] | None:
+    def _take_warm(self, sandbox: Sandbox) -> asyncio.Task[Runtime] | None:
         waiting = self._warm.get(sandbox)
         taken = None
         while waiting and not taken:
@@ -110,16 +110,16 @@ class RuntimePool:
         while not self._closed and len(self._warm[sandbox]) < self.config.warm:
             self._warm[sandbox].append((time.monotonic(), self._begin(sandbox)))
 
-    def _begin(self, sandbox: Sandbox) -> asyncio.Task[Runtime[Any]]:
+    def _begin(self, sandbox: Sandbox) -> asyncio.Task[Runtime]:
         starting = _tracked(self._retries.run(lambda: self._start_one(sandbox)), self._starting)
         starting.add_done_callback(lambda task: task.cancelled() or task.exception())  # a warm one may go unclaimed
         return starting
 
-    def _abandon(self, starting: asyncio.Task[Runtime[Any]]) -> None:
+    def _abandon(self, starting: asyncio.Task[Runtime]) -> None:
         if not starting.cancel() and not starting.cancelled() and not starting.exception():
             _tracked(self._destroy(starting.result()), self._stopping)
 
-    async def _start_one(self, sandbox: Sandbox) -> Runtime[Any]:
+    async def _start_one(self, sandbox: Sandbox) -> Runtime:
         if sandbox not in self._checked:  # a task's own needs, which start-up did not see
             try:
                 await asyncio.to_thread(self.check, sandbox)
@@ -137,7 +137,7 @@ class RuntimePool:
                 raise
         return runtime
 
-    async def _start_in_time(self, runtime: Runtime[Any]) -> None:
+    async def _start_in_time(self, runtime: Runtime) -> None:
         try:
             async with asyncio.timeout(self.config.start_timeout):
                 await runtime.start()
@@ -152,7 +152,7 @@ class RuntimePool:
                 await asyncio.sleep(max(0.0, self._next_start - time.monotonic()))
                 self._next_start = time.monotonic() + 1 / rate
 
-    async def _destroy(self, runtime: Runtime[Any]) -> None:
+    async def _destroy(self, runtime: Runtime) -> None:
         if runtime not in self._live:
             return
         try:
@@ -163,7 +163,7 @@ class RuntimePool:
         else:
             self._live.discard(runtime)
 
-    def _destroy_again(self, runtime: Runtime[Any]) -> None:
+    def _destroy_again(self, runtime: Runtime) -> None:
         if not self._closed:
             _tracked(self._destroy(runtime), self._stopping)
 

@@ -31,12 +31,12 @@ class RuntimeKind:
     """A runtime's class with its configuration."""
 
     name: str
-    cls: type[Runtime[Any]]
+    cls: type[Runtime]
     config: RuntimeConfig
 
     @classmethod
     def find(cls, name: str, options: dict[str, Any]) -> "RuntimeKind":
-        found: type[Runtime[Any]] = plugins.find("runtime", name, Runtime)  # type: ignore[type-abstract]
+        found: type[Runtime] = plugins.find("runtime", name, Runtime)  # type: ignore[type-abstract]
         return cls(name, found, plugins.type_argument(found, RuntimeConfig).parse(options, "runtime"))
 
 

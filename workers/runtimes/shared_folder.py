@@ -4,6 +4,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from envserver.workers.cache import cache_folder
+
+
+def shared_root() -> Path:
+    """Where to install programs that sandboxes run. Every sandbox can read it, so it must hold no secret or answer."""
+    return cache_folder("shared")
+
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
     """Unless `folder` is there, has `build` fill an empty one and renames that, so none is seen half made. Blocks."""

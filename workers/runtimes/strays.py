@@ -5,6 +5,7 @@ even when they leave its session and outlive their parents.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -19,8 +20,12 @@ import psutil
 
 MARK = "_ENVSERVER_COMMAND"
 
+Processes = frozenset[tuple[int, int]]
+"""Each one's number, and its inode in /proc, which tells it from a later process of that number."""
+
 _ENTRY = f"{MARK}=".encode()
 _KILL_PATIENCE = 10.0
+_CENSUS_LIFE = 5.0
 _WHEN_INPUT_ENDS = 'read -r _; exec "$@"'  # a shell waits, since it takes a twentieth of Python's memory
 _janitors: dict[str, "subprocess.Popen[bytes]"] = {}
 _hiring = threading.Lock()
@@ -39,6 +44,11 @@ def remove_after_this_process(prefix: str) -> None:
             )
 
 
+def bystanders() -> Processes:
+    """Processes that no later command can have started. A search that skips them is quick on a crowded host too."""
+    return _census(time.monotonic() // _CENSUS_LIFE) if sys.platform == "linux" else frozenset()
+
+
 def folders(temp: Path) -> set[Path]:
     """This user's sandbox folders in `temp`, with any that are gone but still have processes."""
     found = {folder for _, mark in _marks() if (folder := Path(mark).parent).parent == temp}
@@ -49,12 +59,8 @@ def folders(temp: Path) -> set[Path]:
     return found
 
 
-def remove(folder: Path) -> None:
-    kill(f"{folder}/")
-    remove_files(folder)
-
-
-def remove_files(folder: Path) -> None:
+def remove(folder: Path, skipping: Processes = frozenset()) -> None:
+    kill(f"{folder}/", skipping)
     with contextlib.suppress(OSError, RecursionError):
         shutil.rmtree(folder)
     if os.path.lexists(folder):  # a command locked a folder, nested very many, or put a link in this one's place
@@ -62,24 +68,24 @@ def remove_files(folder: Path) -> None:
         subprocess.run(["/bin/sh", "-c", script, "sh", folder], capture_output=True, check=False)
 
 
-def kill(prefix: str, leader: int | None = None) -> None:
+def kill(prefix: str, skipping: Processes, leader: int | None = None) -> None:
     """Kills `leader`, every process whose mark starts with `prefix`, and the descendants and groups of those."""
     deadline = time.monotonic() + _KILL_PATIENCE
     doomed = {leader} if leader else set()
     while (
-        doomed := doomed | {pid for pid, mark in _marks() if mark.startswith(prefix)}
+        doomed := doomed | {pid for pid, mark in _marks(skipping) if mark.startswith(prefix)}
     ) and time.monotonic() < deadline:
-        for pid in _with_relatives(doomed):
+        for pid in _with_relatives(doomed, skipping):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         doomed = set()
         time.sleep(0.001)
 
 
-def _with_relatives(pids: set[int]) -> set[int]:
+def _with_relatives(pids: set[int], skipping: Processes) -> set[int]:
     """Adds those that may have cleared their environment: descendants, and members of the same sessions."""
     family = {}
-    for pid in psutil.pids():
+    for pid, _ in _processes() - skipping:
         with contextlib.suppress(psutil.Error, OSError):
             family[pid] = (psutil.Process(pid).ppid(), os.getsid(pid))
     found = set(pids)
@@ -89,8 +95,19 @@ def _with_relatives(pids: set[int]) -> set[int]:
     return found - {os.getpid()}
 
 
-def _marks() -> Iterator[tuple[int, str]]:
-    for pid in psutil.pids():
+def _processes() -> Processes:
+    if sys.platform != "linux":
+        return frozenset((pid, 0) for pid in psutil.pids())
+    return frozenset((int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit())
+
+
+@functools.lru_cache(maxsize=1)
+def _census(period: float) -> Processes:
+    return _processes()
+
+
+def _marks(skipping: Processes = frozenset()) -> Iterator[tuple[int, str]]:
+    for pid, _ in _processes() - skipping:
         try:
             if mark := _mark(pid):
                 yield pid, mark
@@ -101,7 +118,7 @@ def _marks() -> Iterator[tuple[int, str]]:
 def _mark(pid: int) -> str | None:
     if sys.platform != "linux":
         return psutil.Process(pid).environ().get(MARK)
-    # Every rollout's end reads this for every process, and psutil takes several times as long.
+    # Every rollout's end reads this for many processes, and psutil takes several times as long.
     descriptor = os.open(f"/proc/{pid}/environ", os.O_RDONLY)
     try:
         environment = os.read(descriptor, 1 << 21)

@@ -41,11 +41,12 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     def __init__(self, config: SubprocessConfig, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
-        self._root = Path(tempfile.gettempdir(), str(self.label))
+        self._root = f"{tempfile.gettempdir()}/{self.label}"
         self.workdir = f"{self._root}/work"
         self._env = {name: os.environ[name] for name in (*_INHERITED, *config.pass_env) if name in os.environ}
         self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
         self._commands = 0
+        self._bystanders: strays.Processes = frozenset()
         self._running: set[_Child] = set()
         self._pipes: set[Pipes] = set()
         self._stopped = False
@@ -63,31 +64,37 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
             raise ConfigError("the subprocess runtime needs bash on PATH")
 
     async def start(self) -> None:
-        def make_folders() -> None:
-            strays.remove_after_this_process(f"{self._root.parent}/{self.label.owner}")
-            for folder in ("", "work", "home", "tmp"):
-                (self._root / folder).mkdir(mode=0o700)
+        def prepare() -> None:
+            strays.remove_after_this_process(f"{tempfile.gettempdir()}/{self.label.owner}")
+            self._bystanders = strays.bystanders()
+            _make_folders(self._root, self.workdir)
 
-        try:
-            await uninterrupted(asyncio.to_thread(make_folders))
-        except OSError as error:
-            raise SandboxError(f"cannot make a temporary folder: {error}") from None
+        await uninterrupted(asyncio.to_thread(prepare))
 
     async def stop(self) -> None:
         self._stopped = True
         await asyncio.gather(*(child.kill() for child in self._running))
         for pipes in list(self._pipes):
             pipes.close()
-        # The search for strays reads every process on the host, and only a command can have left one.
-        await asyncio.to_thread(strays.remove if self._commands else strays.remove_files, self._root)
+        await asyncio.to_thread(self._remove)
+
+    def _remove(self) -> None:
+        if not self._commands:  # then there is no process to look for, and most likely no file
+            with contextlib.suppress(OSError):
+                Path(self.workdir).rmdir()
+                Path(self._root).rmdir()
+                return
+        strays.remove(Path(self._root), self._bystanders)
 
     async def _spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
         if self._stopped:
             raise SandboxError("the sandbox has been stopped", retryable=False)
+        if not self._commands:  # each folder costs about as much as a short rollout, so these wait until needed
+            _make_folders(self._env["HOME"], self._env["TMPDIR"])
         self._commands += 1
-        child = _Child(output_limit, f"{self._root}/{self._commands}/")
+        child = _Child(output_limit, f"{self._root}/{self._commands}/", self._bystanders)
         try:
             pipes = Pipes(child, stdin, self._pipes.discard)
             self._pipes.add(pipes)
@@ -142,13 +149,23 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
             real = Path(os.path.realpath(self._absolute(path)))
         except ValueError:
             return None
-        return str(real) if real.is_relative_to(self._root.parent.resolve() / self._root.name) else None
+        root = Path(self._root)
+        return str(real) if real.is_relative_to(root.parent.resolve() / root.name) else None
+
+
+def _make_folders(*folders: str) -> None:
+    try:
+        for folder in folders:
+            Path(folder).mkdir(mode=0o700)
+    except OSError as error:
+        raise SandboxError(f"cannot make a temporary folder: {error}") from None
 
 
 class _Child(Process):
-    def __init__(self, output_limit: int, mark: str) -> None:
+    def __init__(self, output_limit: int, mark: str, bystanders: strays.Processes) -> None:
         super().__init__(output_limit)
         self._mark = mark
+        self._bystanders = bystanders
         self._ended = asyncio.Event()
 
     def start(
@@ -179,7 +196,7 @@ class _Child(Process):
 
     async def kill(self) -> None:
         running = self._popen.returncode is None  # once it has been waited for, its number may be another's
-        await asyncio.to_thread(strays.kill, self._mark, self._popen.pid if running else None)
+        await asyncio.to_thread(strays.kill, self._mark, self._bystanders, self._popen.pid if running else None)
         if self._popen.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._popen.pid, signal.SIGKILL)

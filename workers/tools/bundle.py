@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from envserver.workers.errors import ConfigError
-from envserver.workers.runtimes.base import shared_root
-from envserver.workers.runtimes.shared_folder import build_once
+from envserver.workers.runtimes.shared_folder import build_once, shared_root
 
 _LIBRARIES = (
     "annotated_types",

@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from envserver import ConfigError
 from envserver.workers.harnesses.agents.terminus import Terminus, TerminusConfig
 from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, Interpreter, install
-from envserver.workers.runtimes.base import shared_root
+from envserver.workers.runtimes.shared_folder import shared_root
 
 pytest.importorskip("uv")
 

@@ -163,6 +163,16 @@ async def test_a_silent_provider_is_a_fault_and_not_the_policys_time(pool, monke
             await asyncio.wait_for(step(), 20)
 
 
+async def test_a_provider_that_falls_silent_during_a_command_is_not_a_time_out(pool, monkeypatch):
+    runtime = await pool.acquire(Sandbox())
+    monkeypatch.setattr(runtime._link, "_send", lambda data: None)
+    monkeypatch.setattr(runtime, "_execute", lambda argv: asyncio.Event().wait())
+    monkeypatch.setattr(remote, "_KILL_PATIENCE", 0.01)
+    monkeypatch.setattr(remote, "_RELINK_PATIENCE", 0.01)
+    with pytest.raises(SandboxError, match="did not answer"):
+        await runtime.run("true", timeout=0.05)
+
+
 async def test_a_flood_of_output_is_counted_but_does_not_cross(pool, monkeypatch):
     crossed = []
     feed = wire.Frames.feed
