@@ -1,6 +1,7 @@
 """A ZMQ socket on an asyncio loop. It never blocks, and it batches whatever one turn of the loop sends."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -13,6 +14,8 @@ from envserver.protocol.messages import WireMessage
 
 _BATCH = 64
 """Envelopes read before other tasks get a turn."""
+_LARGE = 1 << 14
+"""Smaller frames may be slices of libzmq's receive buffer, and holding one would hold all of that."""
 
 # As plain ints, and past pyzmq's Python wrappers: together those cost more than the send itself.
 _EVENTS, _READABLE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
@@ -25,8 +28,12 @@ _get: Any = zmq.backend.Socket.get
 class FrameReader:
     """Passes a socket's multipart messages to `deliver`, in bounded batches."""
 
-    def __init__(self, socket: zmq.Socket[bytes], deliver: Callable[[list[bytes]], None]) -> None:
+    def __init__(
+        self, socket: zmq.Socket[bytes], deliver: Callable[[list[bytes]], None], uncopied_from: float = math.inf
+    ) -> None:
+        """From that position on, a large frame stays a `zmq.Frame`, which can only be measured and sent on."""
         self._socket = socket
+        self._uncopied_from = uncopied_from
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._descriptor = socket.fileno()
@@ -52,7 +59,7 @@ class FrameReader:
             frames = [frame.bytes]
             while frame.more:
                 frame = _receive(socket, _NO_WAIT, False)
-                frames.append(frame.bytes)
+                frames.append(frame if len(frames) >= self._uncopied_from and len(frame) > _LARGE else frame.bytes)
             try:
                 self._deliver(frames)
             except BaseException:
@@ -74,7 +81,9 @@ class Channel(Generic[M]):
         on_letter: Callable[[bytes, M, bytes], None],
         on_garbage: Callable[[bytes, RequestError], None],
         on_unreachable: Callable[[bytes], None] = lambda peer: None,
+        forwards: bool = False,
     ) -> None:
+        """A channel that `forwards` never reads a payload, so it does not copy the large ones."""
         self._socket = socket
         self._routed = socket.type == zmq.ROUTER
         self._unpack = framing.Unpacker[M](accepted)
@@ -83,7 +92,7 @@ class Channel(Generic[M]):
         self._on_unreachable = on_unreachable
         self._outbox: dict[bytes, list[Letter[Any]]] = {}
         self._loop = asyncio.get_running_loop()
-        self._reader = FrameReader(socket, self._open)
+        self._reader = FrameReader(socket, self._open, 2 + self._routed if forwards else math.inf)
 
     def send(self, message: WireMessage, payload: bytes = b"", peer: bytes = b"") -> None:
         if not self._outbox:

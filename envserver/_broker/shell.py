@@ -45,7 +45,12 @@ class Shell:
             raise
         self._clients = Channel[wire.FromClient](clients, wire.FromClient, self._from_client, self._refuse_client)
         self._workers = Channel[wire.FromWorker](
-            workers, wire.FromWorker, self._from_worker, self._refuse_worker, self.scheduler.worker_unreachable
+            workers,
+            wire.FromWorker,
+            self._from_worker,
+            self._refuse_worker,
+            self.scheduler.worker_unreachable,
+            forwards=True,
         )
         self._timer = self._loop.call_later(wire.HEARTBEAT, self._tick, time.monotonic())
 
