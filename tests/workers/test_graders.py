@@ -13,7 +13,7 @@ from envserver.workers.graders.pool import Graders
 
 
 @pytest.fixture
-async def grade(tmp_path, monkeypatch):
+async def grade(request, tmp_path, monkeypatch):
     """`grade.started()` lists the tasks that were started, each as often as it was."""
     monkeypatch.setattr("envserver.workers.graders.pool._QUICK", 60)  # however busy the machine is
     log = tmp_path / "started"
@@ -28,7 +28,7 @@ async def grade(tmp_path, monkeypatch):
         rollout.info["echo"] = rollout.reply
         return task, os.getpid()
 
-    pool = Graders([check], 4)
+    pool = Graders([check], getattr(request, "param", 4))
 
     def grade(task, timeout=600, rollout=None):
         return asyncio.create_task(pool.call(check, task, rollout or Rollout(), timeout))
@@ -77,6 +77,7 @@ async def test_a_call_that_is_cancelled_in_a_batch_disturbs_no_other(grade):
     assert all(answers[number][0] == name for number, name in enumerate(NAMES) if number % 3)
 
 
+@pytest.mark.parametrize("grade", [1], indirect=True, ids=["one grader"])
 async def test_a_worker_with_no_descriptor_left_fails_the_call_and_recovers(grade):
     with pytest.raises(ScoringError):
         await grade("crash")

@@ -1,7 +1,7 @@
 """One model call and its result, whatever the engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from envserver.protocol.output import Message, RoutedExperts, Usage
@@ -52,7 +52,7 @@ class ModelCall:
     """What an agent may choose, in OpenAI chat's words: stop, tool_choice, parallel_tool_calls, response_format."""
     session_id: str = ""
     """Lets a router keep related calls on one replica, for its prefix cache."""
-    ids_text: IdsText | None = None
+    ids_text: IdsText = field(default_factory=IdsText)
     """Shared by a rollout's calls."""
     prompt_ids: bytes | None = None
     """Set by `Inference.prepare`, where they can be known before the call."""

@@ -121,7 +121,7 @@ def read_probe(response: bytes) -> tuple[bytes, bool]:
 
 
 def read(response: bytes, call: ModelCall, *, token_ids: bool) -> Generation:
-    completion = decoded(_decoder, response, "a chat completion")
+    completion = decoded(_decoder, call.ids_text.shorten(response), "a chat completion")
     choice = only(completion.choices)
     reason = finished(choice.finish_reason)
     if not token_ids:
@@ -130,7 +130,7 @@ def read(response: bytes, call: ModelCall, *, token_ids: bool) -> Generation:
     if choice.logprobs is None or choice.logprobs.content is None:
         raise TokenError("the reply has no logprobs")
     logprobs = [entry.logprob for entry in choice.logprobs.content]
-    prompt_ids = (call.ids_text or IdsText()).read(choice.prompt_token_ids or completion.prompt_token_ids)
+    prompt_ids = call.ids_text.read(choice.prompt_token_ids or completion.prompt_token_ids)
     tokens = checked(prompt_ids, choice.token_ids or choice.response_token_ids or [], logprobs, completion.usage)
     usage = Usage(len(prompt_ids) // 4, len(logprobs))
     versions = call.labels.spans(choice.weight_versions, len(logprobs), call.version)

@@ -5,7 +5,6 @@ import msgspec
 from envserver.workers.errors import InferenceError
 from envserver.workers.inference.calls import ContextOverflow, ModelCall
 from envserver.workers.inference.http import Http, HttpFailure
-from envserver.workers.inference.ids import IdsText
 from envserver.workers.inference.tokens import decoded
 
 _TIMEOUT = 30.0
@@ -36,7 +35,8 @@ class Counter:
         body |= {name: extra[name] for name in _TEMPLATE_FIELDS if name in extra}
         try:
             response = await self._http.send(f"{root}/tokenize", body, self._headers, _TIMEOUT)
-            return (call.ids_text or IdsText()).read(decoded(_decoder, response, "a list of tokens").tokens) or None
+            response = call.ids_text.shorten(response, b"tokens")
+            return call.ids_text.read(decoded(_decoder, response, "a list of tokens").tokens) or None
         except (InferenceError, ContextOverflow) as error:
             # A 404 that names the model is about this call's adapter, not about the route.
             if isinstance(error, HttpFailure) and error.status in (404, 405) and call.model not in str(error):

@@ -13,7 +13,7 @@ from envserver.protocol.output import RoutedExperts, Usage
 from envserver.workers.errors import TokenError
 from envserver.workers.inference.calls import ModelCall, Tokens
 from envserver.workers.inference.chat import extra_fields, sglang_adapter
-from envserver.workers.inference.ids import ABSENT, Ids, IdsText
+from envserver.workers.inference.ids import ABSENT, Ids
 from envserver.workers.inference.tokens import checked, decoded, finished, only
 from envserver.workers.inference.versions import EngineSpan
 
@@ -62,7 +62,7 @@ class Vllm:
         max_tokens = max_tokens or self._context - len(prompt_ids) // 4  # on this route, none means 16
         body = _sampling_fields(call, max_tokens, stop_ids) | {
             "model": call.model,
-            "prompt": (call.ids_text or IdsText()).write(prompt_ids),
+            "prompt": call.ids_text.write(prompt_ids),
             "max_tokens": max_tokens,
             "logprobs": 0,
             "return_token_ids": True,
@@ -71,10 +71,10 @@ class Vllm:
         return body | {"routed_experts_prompt_start": max(0, call.inherited - 1)} if self._routed_experts else body
 
     def read(self, response: bytes, call: ModelCall, prompt_ids: bytes) -> Sampled:
-        completion = decoded(self._decoder, response, "a completion")
+        completion = decoded(self._decoder, call.ids_text.shorten(response), "a completion")
         choice = only(completion.choices)
         reason = _ended(choice.finish_reason, choice.token_ids)
-        if (call.ids_text or IdsText()).read(choice.prompt_token_ids) != prompt_ids:
+        if call.ids_text.read(choice.prompt_token_ids) != prompt_ids:
             raise TokenError("the engine did not read the prompt ids that it was sent")
         logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
         tokens = checked(prompt_ids, choice.token_ids or [], logprobs, completion.usage)
@@ -125,7 +125,7 @@ class Sglang:
             sampling["json_schema"] = msgspec.json.encode(schema).decode()
         body = {name: sampling.pop(name) for name in _SGLANG_REQUEST_FIELDS if name in sampling}
         body |= sglang_adapter(call.model, self._endpoint) | {
-            "input_ids": (call.ids_text or IdsText()).write(prompt_ids),
+            "input_ids": call.ids_text.write(prompt_ids),
             "sampling_params": sampling,
             "return_logprob": True,
             "stream": False,

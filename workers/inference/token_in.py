@@ -28,8 +28,8 @@ except ModuleNotFoundError as error:
 log = structlog.get_logger()
 T = TypeVar("T")
 
-_SMALL_TEXT = 4096
-"""Characters that take less time to render than a hop to a thread and back."""
+_SMALL_TEXT = 2**14
+"""Characters that render in a few milliseconds. A thread would hold the GIL for as long, and cost as much again."""
 _SMALL_REPLY = 2**16
 _REMEDY = "give --inference.tokenizer the base model's hub id or folder"
 
@@ -80,7 +80,7 @@ class TokenIn:
             if extended:
                 call.prompt_ids, call.inherited = extended, len(earlier.ids) // 4
                 return
-        is_small = not tools and _is_small(messages)
+        is_small = _is_small([*messages, *(tools or ())])
         call.prompt_ids = await _run(lambda: self._rendering(call).render(messages, tools), is_small)
 
     def request(self, call: ModelCall, max_tokens: int | None) -> dict[str, Any]:
@@ -154,7 +154,7 @@ async def _run(work: Callable[[], T], is_small: bool) -> T:
 
 
 def _is_small(messages: list[Message]) -> bool:
-    return len(messages) < 16 and sum(map(_length, messages)) < _SMALL_TEXT
+    return len(messages) < 32 and sum(map(_length, messages)) < _SMALL_TEXT
 
 
 def _length(value: Any) -> int:

@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,6 +52,7 @@ class Tokenizer:
         backend = _without_length_rules(backend)
         # tokenizers 1 needs compiling; a trainer's transformers holds that package at an earlier version.
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
+        self._encode_marker = lru_cache(maxsize=256)(self._encode)  # a renderer asks for the same few at every turn
         self._named = {
             name: token["content"] if isinstance(token, dict) else token
             for name in ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -61,8 +63,12 @@ class Tokenizer:
         self.unk_token_id = None  # an unknown marker converts to None, so that <|endoftext|> is never taken for one
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return list((self._encode_marker if len(text) < 32 else self._encode)(text, add_special_tokens))
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Sequence[int]:
         text = text.encode(errors="backslashreplace").decode()  # lone surrogates
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        ids: Sequence[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))

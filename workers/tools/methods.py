@@ -40,6 +40,7 @@ class Method:
         parameters = list(inspect.signature(function).parameters.values())[0 if is_bound else 1 :]
         doc = docstring_parser.parse(inspect.getdoc(function) or "")
         self._arguments = _arguments_model(function, parameters, {p.arg_name: p.description for p in doc.params})
+        self._aliases = {name: str(field.alias) for name, field in self._arguments.model_fields.items()}
         schema = self._arguments.model_json_schema(schema_generator=_Untitled)
         del schema["title"]
         takes_rollout = any(parameter.name == "rollout" for parameter in parameters)
@@ -59,7 +60,7 @@ class Method:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
             return Result.error(f"bad arguments for {self.tool.name}: {'; '.join(problems)}")
-        values = {str(field.alias): getattr(checked, name) for name, field in self._arguments.model_fields.items()}
+        values = {alias: getattr(checked, name) for name, alias in self._aliases.items()}
         if self.tool.takes_rollout:
             values["rollout"] = rollout
         value = await user_code.call(partial(getattr(instance, self.tool.name), **values))

@@ -142,16 +142,29 @@ async def test_an_endpoint_without_ids_gives_scored_rollouts_with_no_branches():
         st.tuples(
             st.integers(0, 3),
             st.lists(st.sampled_from([0, 1, 11, 12, 2**31 - 1]), max_size=3),
-            st.sampled_from(["write", ",", ", "]),
+            st.sampled_from([None, (",", ":"), (", ", ": ")]),
         )
     )
 )
 def test_reusing_the_last_prompt_s_text_never_changes_an_id(changes):
     text, ids = IdsText(), []
-    for dropped, added, way in changes:
+    for dropped, added, separators in changes:
         ids = ids[: max(0, len(ids) - dropped)] + added
         packed = struct.pack(f"<{len(ids)}i", *ids)
-        if way == "write":
+        if separators is None:
             assert json.loads(bytes(text.write(packed))) == ids
         else:
-            assert text.read(msgspec.Raw(json.dumps(ids, separators=(way, ":")).encode())) == packed
+            decoy = json.dumps({"prompt_token_ids": ids}, separators=separators)  # a model may write anything
+            reply = {"content": decoy, "token_ids": ids, "prompt_token_ids": ids, "usage": 1}
+            response = text.shorten(json.dumps(reply, separators=separators).encode())
+            fields = msgspec.json.decode(response, type=dict[str, msgspec.Raw])
+            assert text.read(fields.pop("prompt_token_ids")) == packed
+            assert all(json.loads(bytes(raw)) == reply[name] for name, raw in fields.items())
+
+
+@pytest.mark.parametrize("space", ["", " "])
+def test_only_a_prompt_s_new_ids_reach_the_parser(space):
+    text = IdsText()
+    text.read(msgspec.Raw(json.dumps([7] * 1000, separators=("," + space, "")).encode()))
+    response = json.dumps({"prompt_token_ids": [7] * 1000 + [8]}, separators=("," + space, ":" + space))
+    assert len(text.shorten(response.encode())) < 100
