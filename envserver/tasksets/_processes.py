@@ -1,6 +1,5 @@
 """Ends what an agent left running in its sandbox."""
 
-
 from envserver import Runtime
 
 UNHURRIED = 7 * 24 * 3600.0
