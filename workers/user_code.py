@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import ctypes
 import inspect
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from envserver.workers.errors import RolloutFault
@@ -23,12 +24,29 @@ class _Interrupted(BaseException):
 
 
 def explain(error: BaseException) -> str:
-    """One line: the exception, and where it was raised."""
+    """One line: the exception, the author's line that led to it, and where it was raised if that is elsewhere."""
     while isinstance(error, BaseExceptionGroup):  # a task group's own text names no cause
         error = error.exceptions[0]
-    text = " ".join(traceback.format_exception_only(error)[-1].split())
-    frames = traceback.extract_tb(error.__traceback__)
-    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+    if isinstance(error, SyntaxError) and error.filename:  # its file never ran, so it has no frame
+        return f"{type(error).__name__}: {error.msg} ({Path(error.filename).name}:{error.lineno})"
+    text = " ".join("".join(traceback.format_exception_only(error)).split())
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if not frames:
+        return text
+    # The author's code is the first that envserver called, and the files beside it.
+    called = [(Path(frame.f_code.co_filename), line) for frame, line in frames if not _is_machinery(frame)]
+    authors = [(file, line) for file, line in called if file.parent == called[0][0].parent]
+    raised = Path(frames[-1][0].f_code.co_filename), frames[-1][1]
+    places = [f"{file.name}:{line}" for file, line in dict.fromkeys([*authors[-1:], raised])]
+    return f"{text} ({', raised in '.join(places)})"
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    """Whether it is Python's, the event loop's or envserver's. A built-in taskset counts as an author's."""
+    module: str = getattr(frame.f_globals.get("__spec__"), "name", "")
+    top = module.partition(".")[0]
+    is_ours = top == "envserver" and not module.startswith("envserver.tasksets.")
+    return is_ours or top == "uvloop" or top in sys.stdlib_module_names
 
 
 class Blame:
