@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import multiprocessing
 import signal
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -19,10 +21,12 @@ from envserver._cli.commands import Command
 from envserver._cli.one_taskset import one_taskset
 from envserver._cli.terminal import clipped, one_line
 from envserver._config import ServeConfig
+from envserver.workers import logs
 from envserver.workers.config import RolloutConfig, TasksetChoice
 from envserver.workers.errors import ConfigError
 
 if TYPE_CHECKING:
+    from envserver.protocol.catalog import TasksetInfo
     from envserver.workers.environment import Environment
     from envserver.workers.graders.pool import Graders
     from envserver.workers.validation import Verdict
@@ -108,15 +112,36 @@ async def _validate(environment: Environment, config: RolloutConfig, graders: Gr
     return report
 
 
-def _run(settings: ValidateSettings) -> int:
+def _load(settings: ValidateSettings) -> Environment:
     from envserver.workers.environment import Environment  # not needed for --help
-    from envserver.workers.graders.pool import Graders
+
+    label, options = one_taskset(settings, "validate", settings.num_tasks)
+    return Environment(label, TasksetChoice.parse(options), settings)
+
+
+def _load_info(settings: ValidateSettings) -> TasksetInfo:
+    logs.configure("error")  # the first load has given the warnings
+    return _load(settings).info
+
+
+def _check_repeatable(environment: Environment, settings: ValidateSettings) -> None:
+    """Loads it in a new interpreter, as a second worker would: a set's order changes only between those."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as second_worker:
+        if second_worker.submit(_load_info, settings).result() != environment.info:
+            raise ConfigError(
+                f"taskset {environment.name} gave other tasks when it was loaded again, so a second worker would be "
+                "refused; in load_tasks, seed what is random and sort what comes from a set"
+            )
+
+
+def _run(settings: ValidateSettings) -> int:
+    from envserver.workers.graders.pool import Graders  # not needed for --help
 
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
-    label, options = one_taskset(settings, "validate", settings.num_tasks)
-    environment = Environment(label, TasksetChoice.parse(options), settings)
+    environment = _load(settings)
     if not environment.size:
         raise ConfigError(f"{environment.name} has no tasks to check")
+    _check_repeatable(environment, settings)
     graders = Graders(environment.rubric.plain_methods, settings.worker.graders)  # forks, so it precedes the loop
     try:
         report = uvloop.run(_validate(environment, settings, graders, settings.concurrency))

@@ -22,6 +22,8 @@ class Echo(Taskset[Task, TasksetConfig]):
 @pytest.fixture
 def validate(capsys, monkeypatch):
     monkeypatch.setattr("envserver.workers.logs.configure", lambda: None)
+    # A second process cannot import a class that a test defines.
+    monkeypatch.setattr("envserver._cli.validate._check_repeatable", lambda *_: None)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
     def run(taskset, *flags):
@@ -158,3 +160,43 @@ def test_with_group_rewards_alone_gold_must_beat_empty(validate):
 def test_nothing_to_check_is_refused(validate):
     status, text = validate(Echo, "-n", "0")
     assert status == 1 and "has no tasks to check" in text
+
+
+DRAWS = """\
+import random
+from envserver import Task, Taskset, reward
+seeded = random.Random(0)
+class Draws(Taskset):
+    def load_tasks(self):
+        return [Task(prompt="Say it.", answer=str(answer)) for answer in ANSWERS]
+    def gold_reply(self, task):
+        return task.answer
+    @reward
+    async def right(self, task, rollout):
+        return rollout.reply == task.answer
+"""
+
+
+@pytest.mark.parametrize("answers", ["[random.random()]", "set('abcdefghijklmnopqrstuvwxyz')"])
+def test_tasks_that_a_second_worker_would_not_share_are_refused(cli, answers):
+    (cli.folder / "draws.py").write_text(DRAWS.replace("ANSWERS", answers))
+    assert "draws gave other tasks" in cli.error("validate", "draws", env={"PYTHONHASHSEED": "random"})
+
+
+def test_a_generator_that_is_seeded_on_import_is_repeatable(cli):
+    (cli.folder / "draws.py").write_text(DRAWS.replace("ANSWERS", "[seeded.random()]"))
+    assert "1 of 1 gold" in cli.output("validate", "draws")
+
+
+@pytest.mark.parametrize(
+    ("answers", "place"),
+    [
+        ("[1 / 0]", "(draws.py:6)"),
+        ("[random.randint(0, -1)]", "(draws.py:6, raised in random.py:"),
+        ("[Task(promt='')]", "(draws.py:6, raised in main.py:"),
+        ("[1 1]", "(draws.py:6)"),
+    ],
+)
+def test_an_error_names_the_authors_line(cli, answers, place):
+    (cli.folder / "draws.py").write_text(DRAWS.replace("ANSWERS", answers))
+    assert place in cli.error("validate", "draws.py")
