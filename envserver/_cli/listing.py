@@ -1,5 +1,8 @@
 """`envserver list`."""
 
+import inspect
+import sys
+from pathlib import Path
 from typing import Any
 
 from envserver._cli.commands import Command
@@ -27,6 +30,7 @@ class ListSettings(Options):
 
 def _run(settings: ListSettings) -> None:
     if settings.plugin:
+        sys.path.append(str(Path.cwd()))  # it may be a module there
         print("\n\n".join(_details(kind, settings.plugin) for kind in _kinds_of(settings.plugin)))
         return
     for kind, (heading, _, _) in _KINDS.items():
@@ -76,8 +80,11 @@ def _summary(kind: plugins.Kind, name: str) -> str:
 
 def _details(kind: plugins.Kind, name: str) -> str:
     cls = _find(kind, name)
-    options = flags(plugins.type_argument(cls, _KINDS[kind][2]), (kind,))
-    return f"--{kind} {name}: {_first_line(cls)}\n\n{describe_flags(options, {}) or '  It has no options.'}"
+    config = plugins.type_argument(cls, _KINDS[kind][2])
+    own_first = [field for base in config.__mro__ for field in inspect.get_annotations(base)]
+    options = sorted(flags(config, (kind,)), key=lambda flag: own_first.index(flag.target.key[1]))
+    heading = f"--{kind} {name}: {_first_line(cls)}".removesuffix(": ")
+    return f"{heading}\n\n{describe_flags(options, {}) or '  It has no options.'}"
 
 
 COMMAND = Command(ListSettings, _run, argument="plugin")
