@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from pydantic import Field, NonNegativeInt
 
 from envserver import Player, Rollout, State, Task, Taskset, TasksetConfig, User, reward
+from envserver.tasksets._replies import outside_reasoning
 
 _NAMES = (
     "Ada Akira Amara Ben Bianca Boris Carla Chen Cyrus Dara Diego Edith Elias Farah Felix Gita Goran Hana Hugo Ines "
@@ -65,8 +66,6 @@ class AlphabetSort(Taskset[SortTask, SortConfig]):
     @reward
     async def in_order(self, task: SortTask, rollout: Rollout[SortState]) -> float:
         """The mean over the user's messages. One that was never answered counts as 0."""
-        from envserver.tasksets._replies import outside_reasoning  # a user in a runtime gets this file alone
-
         total, names = 0.0, []
         for batch, reply in zip(task.batches, rollout.state.replies, strict=False):
             names += batch

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt, PositiveInt
 
 from envserver import Image, Player, Rollout, State, Task, Taskset, TasksetConfig, User, reward
+from envserver.tasksets._replies import outside_reasoning
 
 COLORS = {
     "red": (255, 0, 0),
@@ -75,8 +76,6 @@ class ColorCodeword(Taskset[CodewordTask, CodewordConfig]):
     @reward
     async def letters_right(self, task: CodewordTask, rollout: Rollout) -> float:
         """The share of places that are right. Extra letters count as wrong."""
-        from envserver.tasksets._replies import outside_reasoning  # a user in a runtime gets this file alone
-
         given = [character for character in outside_reasoning(rollout.reply).upper() if character.isalnum()]
         return sum(a == b for a, b in zip(given, task.answer, strict=False)) / max(len(given), len(task.answer))
 

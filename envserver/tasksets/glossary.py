@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt
 
 from envserver import Player, Rollout, State, Task, Taskset, TasksetConfig, Toolset, metric, reward
+from envserver.tasksets._replies import outside_reasoning
 
 
 class GlossaryTask(Task):
@@ -57,8 +58,6 @@ class GlossaryTaskset(Taskset[GlossaryTask, GlossaryConfig]):
 
     @reward
     async def correct(self, task: GlossaryTask, rollout: Rollout) -> bool:
-        from envserver.tasksets._replies import outside_reasoning  # a tool in a runtime gets this file alone
-
         return outside_reasoning(rollout.reply).strip().removesuffix(".") == task.answer
 
     @metric

@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -88,10 +89,13 @@ class Games(Taskset[TaskT, ConfigT]):
 class ArenaReferee(Referee):
     config: TextArenaConfig
 
-    def deal(self, task: GameTask) -> "Game":
-        from envserver.tasksets import _arena
+    def setup(self) -> None:
+        from envserver.tasksets import _arena  # here, so that a runtime without the extra is refused at start-up
 
-        return _arena.Game(_arena.registered(self.config.game), task.seed)
+        self.new_game = partial(_arena.Game, _arena.registered(self.config.game))
+
+    def deal(self, task: GameTask) -> "Game":
+        return self.new_game(task.seed)
 
 
 class TextArena(Games[GameTask, TextArenaConfig]):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 class WordleTask(GameTask):
     answer: str
+    secret: str
+    """The answer again, for the referee: in a runtime of its own it is not sent `answer`."""
 
 
 class WordleConfig(GameConfig):
@@ -40,7 +42,7 @@ class WordleReferee(Referee):
     def deal(self, task: WordleTask) -> "Game":
         from envserver.tasksets import _arena
 
-        return _arena.Game(lambda: self.wordle(task.answer, self.words, self.config.guesses), task.seed)
+        return _arena.Game(lambda: self.wordle(task.secret, self.words, self.config.guesses), task.seed)
 
 
 class Wordle(Games[WordleTask, WordleConfig]):
@@ -51,7 +53,7 @@ class Wordle(Games[WordleTask, WordleConfig]):
     def load_tasks(self) -> Iterator[WordleTask]:
         secrets = sorted(_secrets(self.config))
         random.Random(self.config.seed).shuffle(secrets)
-        return (WordleTask(answer=secret) for secret in secrets)
+        return (WordleTask(answer=secret, secret=secret) for secret in secrets)
 
     def gold_reply(self, task: WordleTask) -> str:
         return f"<think></think>[{task.answer}]"

@@ -63,9 +63,8 @@ def sources(classes: list[type]) -> bytes:
 def _around(module: str) -> dict[str, Path]:
     """A module's whole package; or, for a lone file, the files beside it that have been imported."""
     top, file = module.partition(".")[0], _file(module)
-    if top == "envserver":  # of the built-in tasksets, this one alone
-        path = PurePosixPath(*module.split(".")).with_suffix(".py")
-        return {str(path): file, str(path.with_name("__init__.py")): file.with_name("__init__.py")}
+    if top == "envserver":  # a built-in taskset, which needs its neighbours and not the broker or the viewer
+        return dict(_package(module.rpartition(".")[0]))
     if hasattr(sys.modules.get(top), "__path__"):
         return dict(_package(top))
     loaded = {f"{name}.py": _file(name) for name in list(sys.modules) if name.isidentifier()}
