@@ -42,7 +42,7 @@ _NUMBER = re.compile(
     (?: (?:(?P<whole>\d+)\s)? (?P<top>\d+)\s?/\s?(?P<bottom>\d+)(?![.,]?\d)
       | (?P<digits>(?:\d{1,3}(?:(?:,\d{3})+|(?:\s\d{3})+)(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)
         (?:e(?P<power>[-+]?\d{1,2})(?!\d))? )
-    (?:\s?(?P<scale>hundred|thousand|million|billion|trillion|(?<=\d)k)\b)?""",
+    (?:\s?(?P<scale>hundred|thousand|million|billion|trillion|(?<=\d)k)(?:(?<!k)s)?\b)?""",
     re.VERBOSE,
 )
 _SCALES = {
@@ -63,9 +63,16 @@ _EXPLANATION = re.compile(
     r"\b(?:because|since|as|which|for|per|in|after|from|with|on|at|over|every|each|out of|when|given)\b"
     r"|\([^()]*(?:[*+=/]|\b(?:at|each|times|plus|minus)\b)"
 )
+_NUMBER_WORD = (
+    r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|for|fif|six|seven|eigh|nine)"
+    r"(?:teen|ty)|twenty|(?:a )?(?:hundred|thousand|million|dozen)"
+)
+_ANSWER_IN_WORDS = re.compile(rf"(?:{_NUMBER_WORD}|none|unknown|undefined|impossible)\b")
 _DOUBT = re.compile(
     r"\b(?:or|not|either|maybe|perhaps|possibly|between|alternatively)\b"
     r"|\b(?:(?:more|less|fewer|greater) than|at least|at most|half of) ?-?\d"
+    r"|\b(?:twice|thrice|double|triple|half|(?:root|square|cube|third|quarter) of) ?-?\d|\d (?:ten|hundred|thousand)ths"
+    rf"|\d (?:plus|minus|times|divided by) (?:{_NUMBER_WORD})\b|\b(?:{_NUMBER_WORD}) (?:plus|minus|times) -?\d"
     r"|(?:^|:|####|\bis) ?(?:over|under|above|below) ?-?\d|\d is (?:wrong|incorrect)\b"
     r"|n't\b|[?<>≠≤≥±√π^]|\\(?!approx)[a-z]|\d ?(?:x\b|\+ ?[a-z]\b|squared|cubed)"
 )
@@ -84,7 +91,7 @@ def final_number(reply: str) -> Fraction | None:
     if " " * 8 in text:
         text = re.sub(" {2,}", " ", text)
     markers = list(islice(_MARKER.finditer(text), MOST_MARKERS + 1))
-    if len(markers) > MOST_MARKERS:
+    if len(markers) > MOST_MARKERS or (markers and _gives_only_words(text, markers[-1])):
         return None
     answers: set[Fraction | None] = set()
     for ordinal, marker in enumerate(markers, 1):
@@ -100,6 +107,20 @@ def gold_number(answer: str) -> Fraction:
     if (value := final_number(f"#### {answer}")) is None:
         raise ValueError(f"the answer {answer[:60]!r} is not one number, written as in 1,234.5")
     return value
+
+
+def _gives_only_words(text: str, marker: re.Match[str]) -> bool:
+    """Whether the last marker gives an answer that is no numeral. No earlier number may then stand in for it."""
+    if _PLAIN.fullmatch(written := text[marker.end() : marker.end() + _STRETCH]):
+        return False
+    if marker[0].endswith("{"):
+        written = braced(text, marker.end(), _STRETCH) or ""
+    after = _LEAD.sub("", _without_markup(_CLOSER.split(written, maxsplit=1)[0]), count=1).strip()
+    if _ANSWER_IN_WORDS.match(after):
+        return not re.search(r"\d", _SENTENCE_END.split(after, maxsplit=1)[0])
+    is_prose = re.search(r" (?:is|be)\b|^\n", marker[0]) and not text.endswith("final ", 0, marker.start())
+    is_heading = marker[0] == "####" and "\n" in after
+    return after[:1].isalpha() and not (is_prose or is_heading or re.search(r"\d", after))
 
 
 def _marked(text: str, marker: re.Match[str], ordinal: int, is_last: bool) -> set[Fraction | None]:
