@@ -53,14 +53,13 @@ async def test_a_tool_and_its_state():
 
 
 async def test_a_user_opens_and_then_improvises():
-    class Order(Task):
-        order: str
+    names = complete(example("tools-and-users.md", "class Customer"))
 
-    class Support(Taskset[Order]):
-        user = complete(example("tools-and-users.md", "class Customer"))["Customer"]
+    class Support(Taskset[names["Complaint"]]):
+        user = names["Customer"]
 
         def load_tasks(self):
-            return [Order(order="A-17")]
+            return [names["Complaint"](order="A-17")]
 
         @reward
         async def helped(self, task, rollout):
@@ -80,9 +79,7 @@ async def test_a_user_opens_and_then_improvises():
 
 @pytest.mark.parametrize(("answer", "score"), [("Lima", 1), ("Cusco", 0)])
 async def test_a_judge_scores_yes_and_no(answer, score):
-    class OneEssay(complete(example("tools-and-users.md", "class Essays"))["Essays"]):
-        def load_tasks(self):
-            return [Task(prompt="Where is Peru governed from?", answer="Lima")]
+    essays = complete(example("tools-and-users.md", "class Essays"))["Essays"]
 
     def writer_and_judge(body):
         if len(body["messages"]) == 1:
@@ -91,7 +88,7 @@ async def test_a_judge_scores_yes_and_no(answer, score):
         return "Verdict: yes" if material["reply"] == material["reference"] else "Verdict: no"
 
     with StandIn(writer_and_judge) as engine:
-        assert (await rollout(OneEssay, engine.url)).reward == score
+        assert (await rollout(essays, engine.url)).reward == score
 
 
 def test_solve_earns_full_marks_through_a_tool():
@@ -155,8 +152,23 @@ async def test_a_harness_gives_its_agent_the_proxy(engine, sums_file, tmp_path, 
     assert list(branch.token_ids) == call.prompt_ids + call.token_ids
 
 
+async def test_an_agent_that_crashes_after_a_turn_is_not_scored(engine, sums_file, tmp_path, monkeypatch):
+    Path(save("my-agent", f"#!/bin/sh\nMODEL=any python3 '{AGENT}/agent.py'\nexit 3\n")).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    harness = complete(example("proxy.md", "class MyHarness"))["MyHarness"]
+    output = await rollout(sums_file, engine.url, harness=name_of(harness))
+    assert (output.error.type, output.reward, len(engine.calls)) == ("HarnessError", None, 1)
+
+
 def test_a_config_file_runs_your_own_program(engine, sums_file):
     shutil.copytree(AGENT, "my_agent")
     config = save("agent.toml", example("agents.md", "[harness]"))
     assert evaluate(["envserver", "eval", sums_file, "--config", config, "-n", "1"])["metric correct"] == "1.000"
     assert [tool["function"]["name"] for tool in engine.calls[0].body["tools"]] == ["shell"]
+
+
+@pytest.mark.parametrize("name", ["sums", "sums.py"])
+def test_list_shows_the_authors_option_first(sums_file, name):
+    heading, _, first, *inherited = run(["envserver", "list", name]).splitlines()
+    assert (heading, first.split()[0]) == (f"--taskset {name}", "--taskset.largest")
+    assert "--taskset.limit" in "".join(inherited)
