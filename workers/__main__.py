@@ -28,6 +28,7 @@ from envserver.workers.user_code import explain
 log = structlog.get_logger()
 
 _COMPLAIN_EVERY = 5
+_OPEN_FILES = 2**16
 
 
 async def _fetch_welcome(address: str, key: KeyFile | None) -> wire.Welcome:
@@ -79,15 +80,21 @@ def _run(lifeline: Lifeline, name: str, address: str, key_file: str | None = Non
     uvloop.run(serve())
 
 
+def _allow_more_files() -> None:
+    """Each rollout holds a connection or two."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    soft = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
 def main(descriptor: str, name: str, address: str, key_file: str | None = None) -> int:
     logs.configure()
     structlog.contextvars.bind_contextvars(worker=name)
     lifeline = Lifeline(int(descriptor), address)
     lifeline.watch()
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
-    with contextlib.suppress(ValueError, OSError):  # each rollout holds a connection or two
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files % 2**63, 2**16), most_files))
+    _allow_more_files()
     try:
         _run(lifeline, name, address, key_file)
     except Exception as error:

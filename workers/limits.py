@@ -8,7 +8,7 @@ from envserver.workers.rollout import Rollout
 
 
 def could_overshoot(limits: Limits, rollout: Rollout, calls: list[ModelCall]) -> bool:
-    """Whether `calls` would pass a limit if each forked, and sampled all that it may."""
+    """Whether `calls` would pass a limit if each forked, and sampled all that it may. An id is 4 bytes."""
     reads = rollout.input_tokens + sum(len(call.prompt_ids) // 4 if call.prompt_ids else math.inf for call in calls)
     samples = rollout.output_tokens + sum(call.sampling.max_tokens or math.inf for call in calls)
     return (

@@ -31,7 +31,7 @@ log = structlog.get_logger()
 
 _STUCK_THREAD_LIMIT = 10.0
 _LONELY_BEATS = 5
-"""A worker that is leaving, and holds nothing, waits this many heartbeats for the broker's leave."""
+"""A worker that is leaving, and holds nothing, waits this many heartbeats for the broker's `Stop`, and then goes."""
 
 _spec_decoder = msgspec.msgpack.Decoder(RunSpec)
 

@@ -19,7 +19,7 @@ class RetryPolicy(Options):
     max_retries: NonNegativeInt = 3
     """Tries after the first."""
     include: tuple[str, ...] = ()
-    """Retry only these error types and their subtypes. Empty means every type that may pass."""
+    """Retry only these error types and their subtypes. Empty means every fault that another try might cure."""
     exclude: tuple[str, ...] = ()
     """Never retry these error types and their subtypes."""
     first_wait: NonNegativeFloat = 0.5

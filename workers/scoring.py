@@ -18,6 +18,8 @@ from envserver.workers.user_code import Blame
 
 log = structlog.get_logger()
 
+_TIMED_OUT = object()
+
 
 @dataclass(slots=True)
 class Score:
@@ -50,7 +52,7 @@ class Rubric:
         if len(rollouts) < 2:
             raise ScoringError("a group reward needs two rollouts, and the others in this group failed")
         totals = [Score() for _ in rollouts]
-        for parts in await _concurrently([self._parts(scorer, task, rollouts, graders) for scorer in self._group]):
+        for parts in await _concurrently([self._group_part(scorer, task, rollouts, graders) for scorer in self._group]):
             for total, part in zip(totals, parts, strict=True):
                 total.add(part)
         return totals
@@ -74,7 +76,7 @@ class Rubric:
             log.warning("metric failed", rollout=rollout.id, error=str(fault))
             return {f"{scorer.name}_failed": 1.0}
 
-    async def _parts(self, scorer: Marked, task: Task, rollouts: list[Rollout], graders: Graders) -> list[Score]:
+    async def _group_part(self, scorer: Marked, task: Task, rollouts: list[Rollout], graders: Graders) -> list[Score]:
         values = await self._call(scorer, task, list(rollouts), graders)
         if not isinstance(values, Iterable) or isinstance(values, Mapping | set):
             raise ScoringError(f"{scorer.name} gave {reprlib.repr(values)}, not a list with one score per rollout")
@@ -98,9 +100,6 @@ class Rubric:
             if scorer.mark.on_timeout is not None:
                 return _TIMED_OUT
             raise ScoringError(f"{scorer.name} did not finish in {timeout:g} s") from None
-
-
-_TIMED_OUT = object()
 
 
 def _weighted(scorer: Marked, value: Any) -> Score:

@@ -99,7 +99,8 @@ class Validator:
         return sum(weight * output.metrics[name] for name, weight in self._weights.items())
 
     async def _play(self, episode: Episode) -> None:
-        script = partial(self._solve, episode) if episode.rollout.id.endswith("-0") else _say_nothing
+        is_gold = episode.rollout.id.endswith("-0")  # the first of its group of two
+        script = partial(self._solve, episode) if is_gold else _say_nothing
         episode.session._inference = model = _ScriptedModel(episode, script)
         try:
             await self._run_harness(episode)

@@ -14,8 +14,7 @@ from pathlib import Path
 
 from deploy.checks.base_image import base_image
 from deploy.checks.report import check, run
-from envserver import Client, RolloutOutput
-from envserver.protocol.errors import AuthenticationError
+from envserver import AuthenticationError, Client, RolloutOutput
 from tests.support.server import free_address, wait_for
 
 GROUP = 4
