@@ -1,6 +1,7 @@
 """What runs in the forked processes: a template that forks graders, and a grader that answers calls in order."""
 
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -26,9 +27,9 @@ def as_list(given: Rollout | list[Rollout]) -> list[Rollout]:
 
 
 def kill_descendants(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         for child in process.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 child.kill()
 
 
@@ -40,7 +41,7 @@ def run_template(worker: socket.socket, functions: Functions) -> NoReturn:
         while descriptors := socket.recv_fds(worker, 1, 2)[1]:
             if os.fork() == 0:
                 worker.close()
-                _run_grader(socket.socket(fileno=descriptors[0]), descriptors[1], functions)
+                _run_grader(socket.socket(fileno=descriptors[0]), io.FileIO(descriptors[1]), functions)
             for descriptor in descriptors:
                 os.close(descriptor)
         kill_descendants(psutil.Process())
@@ -48,28 +49,32 @@ def run_template(worker: socket.socket, functions: Functions) -> NoReturn:
         os._exit(0)
 
 
-def take_permits(permits: int, most: int) -> int:
+def take_permits(permits: io.FileIO, most: int) -> int:
     """Each call of a batch but the first needs a byte from this pipe. Those that the worker takes never start."""
-    try:
-        return len(os.read(permits, most))
-    except BlockingIOError:
-        return 0
+    return len(permits.read(most) or b"")
 
 
-def _run_grader(connection: socket.socket, permits: int, functions: Functions) -> NoReturn:
+def _run_grader(connection: socket.socket, permits: io.FileIO, functions: Functions) -> NoReturn:
     def send(answer: bytes) -> None:
         connection.sendall(ANSWER_HEAD.pack(len(answer), time.process_time()) + answer)
+
+    def disown() -> None:
+        """A reward's forked child must not answer calls, nor hide this process's end by holding its socket open."""
+        if not permits.closed:
+            permits.close()
+            os.close(connection.detach())
 
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, not passed on to programs that it starts
         connection.set_inheritable(False)
-        os.set_inheritable(permits, False)
-        send(b"%d" % os.getpid())
+        os.set_inheritable(permits.fileno(), False)
+        os.register_at_fork(after_in_child=disown)
+        send(b"%d" % (pid := os.getpid()))
         batches = connection.makefile("rb")
         while True:
             for request in pickle.load(batches):
-                answer = _grade(request, functions)
+                answer = _grade(request, functions, pid)
                 may_go_on = take_permits(permits, 1)  # once the answer is out, a permit may be the next batch's
                 send(answer)
                 if not may_go_on:
@@ -78,7 +83,7 @@ def _run_grader(connection: socket.socket, permits: int, functions: Functions) -
         os._exit(0)
 
 
-def _grade(request: bytes, functions: Functions) -> bytes:
+def _grade(request: bytes, functions: Functions, grader_pid: int) -> bytes:
     """Gives the value or a failure, what was added to each rollout's `info`, and the seconds taken."""
     began = time.perf_counter()
     try:
@@ -91,4 +96,7 @@ def _grade(request: bytes, functions: Functions) -> bytes:
         ]
         return pickle.dumps((value, None, added, time.perf_counter() - began))
     except BaseException as error:
+        if os.getpid() != grader_pid:  # a child that the reward forked, and whose exit code it may read
+            code = (error.code or 0) if isinstance(error, SystemExit) else 1
+            os._exit(code if isinstance(code, int) else 1)
         return pickle.dumps((None, explain(error), [], time.perf_counter() - began))

@@ -21,6 +21,7 @@ from envserver.workers.errors import ScoringError
 from envserver.workers.graders.forked import Functions, as_list, run_template
 from envserver.workers.graders.grader import Call, Grader
 from envserver.workers.rollout import Rollout
+from envserver.workers.user_code import explain
 
 _QUICK = 0.0005
 _FULL_BATCH = 32
@@ -34,6 +35,7 @@ class Graders:
         """Forks the template, if there is anything to run in it."""
         self._numbers = {function: number for number, function in enumerate(functions)}
         self._most = most
+        self._closed = False
         self._all: dict[Grader, asyncio.Task[None]] = {}
         self._idle: list[Grader] = []
         self._quick: set[Callable[..., Any]] = set()
@@ -52,9 +54,10 @@ class Graders:
             theirs.close()
 
     def close(self) -> None:
-        self._most = 0
-        for grader, forking in self._all.items():
-            forking.cancel()
+        """Calls that are open, or that come later, fail."""
+        self._closed = True
+        self._idle.clear()
+        for grader in self._all:
             grader.kill()
         if self._numbers:
             self._template.close()
@@ -75,8 +78,16 @@ class Graders:
         if self._checking is None:
             self._last_progress = time.monotonic()  # the wait starts now, however long the graders sat idle
             self._checking = loop.call_later(_CHECK_EVERY, self._check)
-        value, failure, infos, seconds = pickle.loads(await call.answer)
-        self._quick.add(function) if seconds < _QUICK else self._quick.discard(function)
+        answer = await call.answer
+        try:
+            value, failure, infos, seconds = pickle.loads(answer)
+        except Exception as error:
+            problem = f"cannot be copied from a grader process: {explain(error)}"
+            raise ScoringError(f"what {function.__name__} gave, or added to info, {problem}") from None
+        if seconds < _QUICK:
+            self._quick.add(function)
+        else:
+            self._quick.discard(function)
         if failure:
             raise ScoringError(f"{function.__name__} raised {failure}")
         for rollout, added in zip(as_list(given), infos, strict=True):
@@ -101,19 +112,24 @@ class Graders:
             self._grow()
 
     def _check(self) -> None:
-        now, busy = time.monotonic(), [grader for grader in self._all if grader.calls]
-        for grader in busy:
-            if now - grader.sent_at > _PATIENCE:
+        now = time.monotonic()
+        if self._closed:
+            for call in self._waiting():
+                call.answer.set_exception(ScoringError("the graders have been closed"))
+            self._singles.clear()
+            self._gathered.clear()
+        for grader in self._all:
+            if grader.calls and now - grader.sent_at > _PATIENCE:
                 self._requeue(grader, grader.take_back())
                 grader.check()
         self._dispatch()
         if len(self._all) < (os.cpu_count() or 1) or now - self._last_progress > _PATIENCE:
             self._grow()
-        goes_on = self._most and (busy or self._singles or self._gathered)
+        goes_on = self._singles or self._gathered or any(grader.calls for grader in self._all)
         self._checking = asyncio.get_running_loop().call_later(_CHECK_EVERY, self._check) if goes_on else None
 
     def _grow(self) -> None:
-        if len(self._all) < self._most and (self._singles or self._batch_is_due):
+        if len(self._all) < self._most and (self._singles or self._batch_is_due) and not self._closed:
             self._last_progress = time.monotonic()
             grader = Grader(self._freed, self._lost)
             self._all[grader] = asyncio.create_task(self._fork(grader))
@@ -123,11 +139,20 @@ class Graders:
             await grader.fork(self._template)
         except OSError as error:
             del self._all[grader]
-            waiting = (call for call in (*self._singles, *self._gathered) if not call.answer.done())
-            if call := next(waiting, None):  # one a try, so that none waits for ever
-                call.answer.set_exception(ScoringError(f"a grader process cannot be started: {error}"))
+            self._could_not_start(str(error))
+
+    def _could_not_start(self, reason: str) -> None:
+        """Fails one call a try, so that none waits for ever."""
+        for call in self._waiting()[:1]:
+            call.answer.set_exception(ScoringError(f"a grader process cannot be started: {reason}"))
+
+    def _waiting(self) -> list[Call]:
+        return [call for call in (*self._singles, *self._gathered) if not call.answer.done()]
 
     def _freed(self, grader: Grader) -> None:
+        if self._closed:  # it was being forked then
+            grader.kill()
+            return
         self._last_progress = time.monotonic()
         self._requeue(grader, [])
         self._idle.append(grader)
@@ -138,6 +163,8 @@ class Graders:
         if grader in self._idle:
             self._idle.remove(grader)
         self._requeue(grader, [*grader.calls])
+        if not grader.has_started:
+            self._could_not_start("it ended at once")
 
     def _requeue(self, grader: Grader, unstarted: list[Call]) -> None:
         """Nothing waits for `grader` any longer."""
