@@ -91,14 +91,15 @@ def final_number(reply: str) -> Fraction | None:
     if " " * 8 in text:
         text = re.sub(" {2,}", " ", text)
     markers = list(islice(_MARKER.finditer(text), MOST_MARKERS + 1))
-    if len(markers) > MOST_MARKERS or (markers and _gives_only_words(text, markers[-1])):
+    if len(markers) > MOST_MARKERS:
         return None
     answers: set[Fraction | None] = set()
     for ordinal, marker in enumerate(markers, 1):
         answers |= _marked(text, marker, ordinal, is_last=ordinal == len(markers))
         if len(answers) > 1 or None in answers:
             return None
-    answers = answers or _closing_sentence(text)
+    if not answers and not (markers and _gives_only_words(text, markers[-1])):
+        answers = _closing_sentence(text)
     return answers.pop() if len(answers) == 1 else None
 
 
@@ -110,14 +111,14 @@ def gold_number(answer: str) -> Fraction:
 
 
 def _gives_only_words(text: str, marker: re.Match[str]) -> bool:
-    """Whether the last marker gives an answer that is no numeral. No earlier number may then stand in for it."""
+    """Whether the last marker gives an answer that is no numeral. No unmarked number may then stand in for it."""
     if _PLAIN.fullmatch(written := text[marker.end() : marker.end() + _STRETCH]):
         return False
     if marker[0].endswith("{"):
         written = braced(text, marker.end(), _STRETCH) or ""
     after = _LEAD.sub("", _without_markup(_CLOSER.split(written, maxsplit=1)[0]), count=1).strip()
     if _ANSWER_IN_WORDS.match(after):
-        return not re.search(r"\d", _SENTENCE_END.split(after, maxsplit=1)[0])
+        return not re.search(r"\d", after)
     is_prose = re.search(r" (?:is|be)\b|^\n", marker[0]) and not text.endswith("final ", 0, marker.start())
     is_heading = marker[0] == "####" and "\n" in after
     return after[:1].isalpha() and not (is_prose or is_heading or re.search(r"\d", after))
