@@ -140,8 +140,10 @@ class _Server:
 
 
 def _view(rollout: Rollout) -> server.View:
-    counts = rollout.turns, rollout.input_tokens, rollout.output_tokens
-    return server.View(rollout.id, to_plain(rollout.messages), rollout.reply, *counts, server.dump_state(rollout.state))
+    progress = rollout.turns, rollout.input_tokens, rollout.output_tokens, rollout.is_truncated
+    return server.View(
+        rollout.id, to_plain(rollout.messages), rollout.reply, *progress, server.dump_state(rollout.state)
+    )
 
 
 async def _exit_code(process: Process, patience: float) -> int | None:

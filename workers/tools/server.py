@@ -48,6 +48,7 @@ class View(msgspec.Struct):
     turns: int
     input_tokens: int
     output_tokens: int
+    is_truncated: bool
     state: str
 
 

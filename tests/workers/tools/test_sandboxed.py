@@ -1,8 +1,10 @@
+import dataclasses
 import os
 
 import pytest
 
-from envserver import ConfigError
+from envserver import ConfigError, Rollout
+from envserver.workers.tools.server import View
 from tests.support.engine import StandIn
 from tests.support.rollouts import worker
 from tests.support.runtimes import confining_runtimes, open_pool
@@ -107,6 +109,11 @@ def file(tmp_path_factory):
     (folder / "own_runtime_words.py").write_text("GREETING = 'hello'")
     (folder / "riddles.py").write_text(SOURCE)
     return folder / "riddles.py"
+
+
+def test_a_runtime_is_lent_all_of_a_rollout_that_a_running_one_has():
+    kept = {"info", "stop_condition", "_runtime", "_services"}
+    assert {field.name for field in dataclasses.fields(Rollout)} - kept == set(View.__struct_fields__)
 
 
 async def test_the_state_stays_whole_across_the_process_boundary(file, monkeypatch):
