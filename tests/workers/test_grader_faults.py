@@ -177,6 +177,18 @@ def test_a_crash_is_no_time_out_though_a_forked_child_lives_on(play):
     play(scenario)
 
 
+def test_a_grader_that_died_while_idle_costs_no_call(play):
+    async def scenario(grade):
+        await grade("quick")
+        [grader] = grade.pool._idle
+        grader._process.kill()
+        while grade.pool._idle:
+            await asyncio.sleep(0.01)
+        assert await outcomes(grade("quick", 1), grade("quick", 2)) == [1, 2]
+
+    play(scenario)
+
+
 def test_graders_that_die_as_they_start_fail_the_calls(play, monkeypatch):
     monkeypatch.setattr("envserver.workers.graders.forked._run_grader", lambda *_: os._exit(1))
 
