@@ -67,7 +67,8 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         def prepare() -> None:
             strays.remove_after_this_process(f"{tempfile.gettempdir()}/{self.label.owner}")
             self._bystanders = strays.bystanders()
-            _make_folders(self._root, self.workdir)
+            for folder in (self._root, self.workdir):
+                Path(folder).mkdir(mode=0o700)
 
         await uninterrupted(asyncio.to_thread(prepare))
 
@@ -91,8 +92,8 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
     ) -> Process:
         if self._stopped:
             raise SandboxError("the sandbox has been stopped", retryable=False)
-        if not self._commands:  # each folder costs about as much as a short rollout, so these wait until needed
-            _make_folders(self._env["HOME"], self._env["TMPDIR"])
+        if not self._commands:
+            self._make_home_and_tmp()
         self._commands += 1
         child = _Child(output_limit, f"{self._root}/{self._commands}/", self._bystanders)
         try:
@@ -105,6 +106,14 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
             return Unstarted(NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN, str(error))
         self._running.add(child)
         return child
+
+    def _make_home_and_tmp(self) -> None:
+        """Each folder costs about as much as a short rollout, so these wait for the first command."""
+        try:
+            for name in ("HOME", "TMPDIR"):
+                Path(self._env[name]).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise SandboxError(f"cannot make a temporary folder: {error}") from None
 
     async def expose(self, port: int) -> str:
         return network.loopback_url(port)
@@ -151,14 +160,6 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
             return None
         root = Path(self._root)
         return str(real) if real.is_relative_to(root.parent.resolve() / root.name) else None
-
-
-def _make_folders(*folders: str) -> None:
-    try:
-        for folder in folders:
-            Path(folder).mkdir(mode=0o700)
-    except OSError as error:
-        raise SandboxError(f"cannot make a temporary folder: {error}") from None
 
 
 class _Child(Process):

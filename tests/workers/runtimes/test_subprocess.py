@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from envserver.workers.errors import ConfigError
+from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes.base import Sandbox, WriteError
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
 
@@ -49,6 +49,28 @@ async def test_files_outside_its_folder_are_neither_read_nor_written(pool, tmp_p
     with pytest.raises(WriteError):
         await runtime.upload(Path(__file__), "folder/answers")
     assert (tmp_path / "answers").read_text() == "42"
+
+
+async def test_a_first_command_that_could_not_get_its_folders_can_be_run_again(pool):
+    runtime = await pool.acquire(Sandbox())
+    (obstacle := Path(runtime.workdir).with_name("tmp")).touch()
+    with pytest.raises(SandboxError, match="temporary folder"):
+        await runtime.run("true")
+    obstacle.unlink()
+    assert (await runtime.run('test -d "$HOME" -a -d "$TMPDIR"')).exit_code == 0
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="elsewhere every process is searched")
+async def test_a_stray_with_the_number_of_an_earlier_process_is_found(pool, monkeypatch):
+    runtime = await pool.acquire(Sandbox())
+    stray = psutil.Process(int((await runtime.run("setsid sleep 300 & echo $!")).stdout))
+    monkeypatch.setattr(runtime, "_bystanders", runtime._bystanders | {(stray.pid, -1)})
+    await pool.release(runtime)
+
+    async def is_gone():
+        return stray not in [p for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"]
+
+    await eventually(is_gone)
 
 
 async def test_stopping_leaves_no_process_and_no_folder(pool, tmp_path):
