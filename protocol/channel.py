@@ -31,7 +31,7 @@ class FrameReader:
     def __init__(
         self, socket: zmq.Socket[bytes], deliver: Callable[[list[bytes]], None], uncopied_from: float = math.inf
     ) -> None:
-        """From that position on, a large frame stays a `zmq.Frame`, which can only be measured and sent on."""
+        """From index `uncopied_from` on, a large frame stays a `zmq.Frame`, which is only to measure and send on."""
         self._socket = socket
         self._uncopied_from = uncopied_from
         self._deliver = deliver
@@ -92,7 +92,8 @@ class Channel(Generic[M]):
         self._on_unreachable = on_unreachable
         self._outbox: dict[bytes, list[Letter[Any]]] = {}
         self._loop = asyncio.get_running_loop()
-        self._reader = FrameReader(socket, self._open, 2 + self._routed if forwards else math.inf)
+        first_payload = 3 if self._routed else 2  # after any peer, the magic and the header
+        self._reader = FrameReader(socket, self._open, first_payload if forwards else math.inf)
 
     def send(self, message: WireMessage, payload: bytes = b"", peer: bytes = b"") -> None:
         if not self._outbox:

@@ -129,6 +129,22 @@ def test_a_lost_request_and_a_lost_result_come_again(client, engine):
     assert len(lost) == len(engine.calls) == 1
 
 
+def test_a_large_result_comes_again_whole_after_a_reconnect(client, engine):
+    id = client.run(ECHO, 0, {"task": {"prompt": "large " * 5000}}, inline=True)
+    lost = []
+    client._receive = lambda *frames: lost.extend(frames[2:])
+    client.until(lambda: lost)
+    del client._receive
+    address = client.socket.last_endpoint
+    client.socket.disconnect(address)
+    client.socket.connect(address)
+    rollouts = client.answer(id)["rollouts"]
+    assert len(lost[0]) > 100_000  # the broker holds one of this size without copying it
+    assert rollouts == msgpack.unpackb(lost[0])
+    assert_exact(rollouts, engine.calls)
+    assert len(engine.calls) == 1
+
+
 def test_a_restart_loses_no_request_and_no_policy_version(engine):
     address = free_address()
     with WireClient(address) as client:
