@@ -153,7 +153,10 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
 
         def settle(answer: Any) -> None:
             with contextlib.suppress(InvalidStateError):  # the caller was cancelled
-                future.set_exception(answer) if isinstance(answer, Exception) else future.set_result(answer)
+                if isinstance(answer, Exception):
+                    future.set_exception(answer)
+                else:
+                    future.set_result(answer)
 
         self._connection.post(lambda ledger: action(ledger, settle))
         return future

@@ -13,6 +13,12 @@ from envserver.protocol.errors import AuthenticationError, EnvServerError, Serve
 from envserver.protocol.framing import M
 from envserver.protocol.keys import KeyFile
 
+_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 _SILENT_CONNECTION_MS = 20_000
 _REJECTIONS_TO_BELIEVE = 5
 """A server that is starting or dying also hangs up during a handshake, but not again and again."""
@@ -95,11 +101,3 @@ class Dialer(Generic[M]):
             return ServerUnavailable(f"no envserver answered at {self._address} in {seconds:g} s")
         cause = "the key file was made for another server, or it uses no keys" if self._has_key else "it needs a key"
         return AuthenticationError(f"{self._address} hangs up during the handshake: {cause}, or it is no envserver")
-
-
-_HANDSHAKES = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-)

@@ -9,8 +9,8 @@ import zmq
 
 from envserver.protocol.errors import AuthenticationError
 
-Z85 = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"
-_Key = Annotated[str, msgspec.Meta(pattern=f"^{Z85}$")]
+_Z85 = r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}"
+_Key = Annotated[str, msgspec.Meta(pattern=f"^{_Z85}$")]
 
 
 class KeyFile(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""One call of `rollouts` or `groups`: turns examples into requests, a window at a time, and endings into outputs."""
+"""One stream of a client: turns examples into requests, a window at a time, and endings into outputs."""
 
 import contextlib
 import difflib
@@ -83,7 +83,7 @@ class Stream:
     def take(self) -> list[RolloutOutput] | None:
         """The next outputs; an empty list when the caller must wait for `wake`; None at the end."""
         while True:
-            # While more is ready to take, wait and send a batch.
+            # While results are waiting, refill only once an eighth of the window is free, so requests go together.
             if not self._arrived or self._in_flight <= self._window - self._window // 8:
                 self.refill()
             if not self._in_flight:

@@ -23,7 +23,10 @@ class PolicyGate:
     def obey(self, policy: PolicyState) -> None:
         self._paused_before, self._paused_at = self.seconds_paused, time.monotonic()
         self.policy = policy
-        self._resumed.clear() if policy.paused else self._resumed.set()
+        if policy.paused:
+            self._resumed.clear()
+        else:
+            self._resumed.set()
 
     async def resumed(self) -> None:
         while self.policy.paused:

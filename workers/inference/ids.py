@@ -13,6 +13,7 @@ Ids = list[Annotated[int, Meta(ge=0)]]
 ABSENT = Raw()
 
 _KNOWN = b'["%b"' % os.urandom(8).hex().encode()
+"""Stands for the last prompt's ids, at the start of a list. It is random, so that no reply can hold it."""
 
 _decode = msgspec.json.Decoder(Ids).decode
 

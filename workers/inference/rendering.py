@@ -47,7 +47,6 @@ class Rendering:
 
     def __init__(self, tokenizer: Tokenizer, config: Any, variables: dict[str, Any]) -> None:
         config = merge_chat_template_kwargs(config, variables)
-        self.name: str = config.name
         self._tokenizer = tokenizer
         self._renderer = renderers.create_renderer(tokenizer, config)
         self._template = Template(tokenizer, config.model_extra or {}) if config.name == "default" else None

@@ -30,7 +30,9 @@ T = TypeVar("T")
 
 _SMALL_TEXT = 2**14
 """Characters that render in a few milliseconds. A thread would hold the GIL for as long, and cost as much again."""
-_SMALL_REPLY = 2**16
+_FEW_TOKENS = 4096
+_SMALL_EXPERTS = 2**16
+"""Characters of base64."""
 _REMEDY = "give --inference.tokenizer the base model's hub id or folder"
 
 
@@ -100,7 +102,7 @@ class TokenIn:
                 call.begun, call.begun_versions = tokens, versions
                 raise Aborted("the generation did not finish: its finish reason is 'abort'")
             sampled = sampled._replace(finish_reason="length")  # there is no room to go on in
-        is_small = len(tokens.sampled_ids) < _SMALL_TEXT
+        is_small = len(tokens.sampled_ids) // 4 < _FEW_TOKENS
         message = await _run(
             lambda: self._rendering(call).parse(tokens.sampled_ids, tokens.prompt_ids, call.tools), is_small
         )
@@ -109,7 +111,7 @@ class TokenIn:
         usage = Usage(len(tokens.prompt_ids) // 4, len(tokens.sampled_ids) // 4)
         generation = Generation(message, reason, usage, tokens, versions=versions)
         if self._wants_experts:
-            is_small = len(sampled.experts or "") < _SMALL_REPLY
+            is_small = len(sampled.experts or "") < _SMALL_EXPERTS
             generation.experts = await _run(lambda: read_experts(self._route, sampled, call.inherited), is_small)
         return generation
 
