@@ -5,6 +5,7 @@ import os
 import platform
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rich import box
@@ -12,12 +13,9 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.lineup import ALIKE, CONTENDERS, ENVSERVER, FLOOR, PROXY, TOKENS, VERIFIERS, Contender
-from benchmarks.measuring import CPU, Load, measure
+from benchmarks.measuring import Load, alone, cpu_in_turns
 from benchmarks.processes import BenchmarkError
 from benchmarks.workload import Workload
-
-# A measure's heading, and its value in each pass.
-Figures = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -42,38 +40,37 @@ _MOST_FOR_PEER = 1000
 """Rollouts in flight. It needs minutes to start 10,000."""
 
 
-def compare(load: Load, contenders: list[Contender], passes: int, seconds: float) -> dict[str, Figures]:
-    """Each pass runs every contender in turn, so that a change in the machine's load falls on all of them."""
-    results: dict[str, Figures] = {contender.name: {} for contender in contenders}
+def compare(load: Load, contenders: list[Contender], rounds: int, seconds: float) -> Table:
     peers_load = replace(load, concurrency=min(load.concurrency, _MOST_FOR_PEER))
-    for number in range(1, passes + 1):
-        for contender in contenders:
-            print(f"pass {number} of {passes}: {contender.name}", file=sys.stderr)
-            figures = measure(contender, peers_load if contender is VERIFIERS else load, seconds)
-            for heading, value in figures.items():
-                results[contender.name].setdefault(heading, []).append(value)
-    return results
+    entries = [(contender, peers_load if contender is VERIFIERS else load) for contender in contenders]
+    others = [alone(*entry, seconds) for entry in entries]
+    cpu = dict(zip(contenders, cpu_in_turns(entries, rounds_for(load, rounds), seconds), strict=True))
+    baselines = [baseline for baseline in (FLOOR, VERIFIERS) if baseline in cpu]
+    table = Table("", "CPU ms", *(f"to {baseline.name}" for baseline in baselines), *others[0], box=box.MARKDOWN)
+    for (contender, own), figures in zip(cpu.items(), others, strict=True):
+        ratios = ["" if baseline is contender else with_range(own, cpu[baseline], _ratio) for baseline in baselines]
+        table.add_row(contender.name, figure(statistics.median(own)), *ratios, *map(figure, figures.values()))
+    return table
+
+
+def rounds_for(load: Load, rounds: int) -> int:
+    """A turn of slow rollouts takes most of a minute."""
+    return min(rounds, 3) if load.delay else rounds
+
+
+def with_range(values: list[float], baselines: list[float], spell: Callable[[float], str]) -> str:
+    """The median of the rounds' ratios, and the range of their middle half."""
+    ratios = [value / baseline for value, baseline in zip(values, baselines, strict=True)]
+    low, median, high = map(spell, statistics.quantiles(ratios, method="inclusive"))
+    return f"{median} ({low} to {high})"
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def _ratio(value: float, baseline: float) -> str:
-    return f"{value / baseline:.2f}x" if value >= baseline / 2 else f"1/{baseline / value:.1f}"
-
-
-def tabulate(results: dict[str, Figures]) -> Table:
-    cpu = {name: statistics.median(figures[CPU]) for name, figures in results.items()}
-    baselines = [name for name in (FLOOR.name, VERIFIERS.name) if name in results]
-    others = [heading for heading in next(iter(results.values())) if heading != CPU]
-    table = Table("", CPU, "range", *(f"to {name}" for name in baselines), *others, box=box.MARKDOWN)
-    for name, figures in results.items():
-        spread = f"{figure(min(figures[CPU]))} to {figure(max(figures[CPU]))}"
-        ratios = [_ratio(cpu[name], cpu[baseline]) for baseline in baselines]
-        medians = [figure(statistics.median(figures[heading])) for heading in others]
-        table.add_row(name, figure(cpu[name]), spread, *ratios, *medians)
-    return table
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 0.75 else f"1/{1 / ratio:.1f}"
 
 
 def machine() -> str:
@@ -84,8 +81,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.compare", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=TRIALS, default=list(TRIALS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--passes", type=int, choices=range(1, 10), default=1)
-    parser.add_argument("--seconds", type=float, default=1.5, help="roughly how long the counted rollouts take")
+    parser.add_argument("--rounds", type=int, choices=range(2, 100), default=15, metavar="N")
+    parser.add_argument("--seconds", type=float, default=1.0, help="roughly how long a turn takes")
     args, console = parser.parse_args(), Console(highlight=False, width=200)
     for name in args.workloads:
         trial = TRIALS[name]
@@ -93,10 +90,8 @@ def main() -> None:
         for contender in contenders:
             contender.prepare()
         if contenders:
-            results = compare(trial.load, contenders, args.passes, max(0.1, args.seconds))
-            console.print(
-                f"{name}: {trial.title}; {trial.load.concurrency:,} in flight; {machine()}", tabulate(results)
-            )
+            table = compare(trial.load, contenders, args.rounds, max(0.1, args.seconds))
+            console.print(f"{name}: {trial.title}; {trial.load.concurrency:,} in flight; {machine()}", table)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """How the CPU cost of a token or a rollout grows at ten times the tokens, the turns or the concurrency."""
 
 import argparse
-import statistics
 import sys
 from dataclasses import dataclass, replace
 
@@ -9,9 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.compare import TRIALS, compare, machine
+from benchmarks.compare import TRIALS, machine, rounds_for, with_range
 from benchmarks.lineup import ENVSERVER, FLOOR
-from benchmarks.measuring import CPU, Load
+from benchmarks.measuring import Load, cpu_in_turns
 from benchmarks.processes import BenchmarkError
 from benchmarks.workload import Workload
 
@@ -40,15 +39,19 @@ STEPS = {
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--passes", type=int, choices=range(1, 10), default=1)
+    parser.add_argument("--rounds", type=int, choices=range(2, 100), default=7, metavar="N")
     args, contenders = parser.parse_args(), [ENVSERVER, FLOOR]
     table = Table("step", "cost of each", *(contender.name for contender in contenders), box=box.MARKDOWN)
     ENVSERVER.prepare()
     for step in (STEPS[name] for name in args.steps):
-        usual, tenfold = (compare(load, contenders, args.passes, seconds=1.5) for load in (step.usual, step.tenfold))
+        entries = [(contender, load) for contender in contenders for load in (step.usual, step.tenfold)]
+        cpu = cpu_in_turns(entries, rounds_for(step.usual, args.rounds), seconds=1)
         units = 1 if step.unit == "rollout" else 10
-        ratios = [statistics.median(tenfold[name][CPU]) / statistics.median(usual[name][CPU]) for name in usual]
-        table.add_row(step.title, step.unit, *(f"{ratio / units - 1:+.0%}" for ratio in ratios))
+        growths = [
+            with_range(tenfold, [units * each for each in usual], lambda ratio: f"{ratio - 1:+.0%}")
+            for usual, tenfold in zip(cpu[::2], cpu[1::2], strict=True)
+        ]
+        table.add_row(step.title, step.unit, *growths)
     Console(highlight=False, width=200).print(machine(), table)
 
 
