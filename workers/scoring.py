@@ -5,7 +5,7 @@ import math
 import reprlib
 from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from typing import Any
 
 import structlog
 
@@ -109,7 +109,7 @@ def _weighted(scorer: Marked, value: Any) -> Score:
 
 def _number(source: str, value: Any) -> float:
     try:
-        number = float(value) if type(value) is float or isinstance(value, SupportsFloat) else math.nan
+        number = float(value) if hasattr(value, "__float__") else math.nan
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):

@@ -170,9 +170,10 @@ def _ended(reason: str | None, sampled: list[Any] | None) -> str:
 def _sampling_fields(call: ModelCall, max_tokens: int | None, stop_ids: list[int]) -> dict[str, Any]:
     sampling, options = call.sampling, call.options or {}
     fields = {name: options[name] for name in ("stop", "response_format") if options.get(name)}
-    fields |= extra_fields(sampling, max_tokens)
-    for name in ("chat_template_kwargs", "reasoning_effort"):  # the renderer has used them
-        fields.pop(name, None)
+    if sampling.extra_body:
+        fields |= extra_fields(sampling, max_tokens)
+        for name in ("chat_template_kwargs", "reasoning_effort"):  # the renderer has used them
+            fields.pop(name, None)
     fields |= {name: getattr(sampling, name) for name in _SAMPLING}
     fields |= {name: value for name in ("seed", "stop") if (value := getattr(sampling, name)) is not None}
     ends = [] if fields.get("ignore_eos") else stop_ids
