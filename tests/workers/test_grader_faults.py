@@ -186,7 +186,7 @@ def test_a_grader_that_died_while_idle_costs_no_call(play):
             await asyncio.sleep(0.01)
         assert await outcomes(grade("quick", 1), grade("quick", 2)) == [1, 2]
 
-    play(scenario)
+    play(scenario, most=1)  # a slow start would bring a second grader
 
 
 def test_graders_that_die_as_they_start_fail_the_calls(play, monkeypatch):
