@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from envserver.protocol import messages as wire
 from envserver.protocol.policy import PolicyState
 from envserver.protocol.status import Vitals
 
 
-class ToClient(NamedTuple):
+class ToClient(Struct, frozen=True, gc=False):
     peer: bytes
     message: wire.ToClient
     payload: bytes = b""
 
 
-class ToWorker(NamedTuple):
+class ToWorker(Struct, frozen=True, gc=False):
     peer: bytes
     message: wire.ToWorker
     payload: bytes = b""
 
 
-class Evict(NamedTuple):
+class Evict(Struct, frozen=True, gc=False):
     """The worker is written off, and its process is to be killed if it is ours."""
 
     peer: bytes
@@ -43,7 +44,7 @@ class Caller:
     request_bytes: int = 0
     result_bytes: int = 0
     running: int = 0
-    running_by_taskset: Counter[str] = field(default_factory=Counter)
+    running_by_taskset: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     last_served: int = 0
     silent_for: float = 0.0
 
@@ -234,7 +235,9 @@ class Board:
         for caller in self.callers.values():
             own = list(caller.jobs.values())
             assert caller.open == _size(own) > 0
-            assert caller.running == caller.running_by_taskset.total() == _size([job for job in own if job.worker])
+            assert (
+                caller.running == sum(caller.running_by_taskset.values()) == _size([job for job in own if job.worker])
+            )
             assert caller.request_bytes == sum(len(job.payload) for job in own)
             assert caller.result_bytes == sum(len(job.ending.payload) for job in own if job.ending)
         for worker in self.workers.values():

@@ -11,6 +11,8 @@ from envserver._config import ServeConfig
 from envserver.protocol import messages as wire
 from envserver.protocol.status import Status
 
+_ABOUT_REQUESTS = (wire.Run, wire.Ack, wire.Cancel, wire.Ping)
+
 
 class Scheduler:
     def __init__(self, config: ServeConfig, epoch: int) -> None:
@@ -22,14 +24,14 @@ class Scheduler:
         self._max_undelivered_bytes = config.broker.max_undelivered_mb << 20
 
     def from_client(self, peer: bytes, message: wire.FromClient, payload: bytes = b"") -> None:
-        if isinstance(message, wire.GetInfo):
+        if isinstance(message, _ABOUT_REQUESTS):
+            self._clients.receive(peer, message, payload)
+        elif isinstance(message, wire.GetInfo):
             self.board.commands.append(ToClient(peer, wire.InfoReply(self.board.info)))
         elif isinstance(message, wire.GetStatus):
             self.board.commands.append(ToClient(peer, wire.StatusReply(self.status())))
-        elif isinstance(message, wire.SetPolicy):
-            self._policy.receive(peer, message)
         else:
-            self._clients.receive(peer, message, payload)
+            self._policy.receive(peer, message)
 
     def from_worker(self, peer: bytes, message: wire.FromWorker, payload: bytes = b"") -> None:
         self._workers.receive(peer, message, payload)

@@ -1,5 +1,7 @@
 """`envserver serve`."""
 
+import gc
+
 import uvloop
 
 from envserver._cli.commands import Command
@@ -10,6 +12,8 @@ async def _serve(config: ServeConfig) -> None:
     from envserver._broker.server import Server  # not needed for --help
 
     async with Server(config) as server:
+        gc.freeze()  # modules live for ever, and frequent collections would keep walking the open requests
+        gc.set_threshold(20_000)
         await server.run_until_signalled()
 
 
