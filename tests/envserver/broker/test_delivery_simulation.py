@@ -77,7 +77,8 @@ class Delivery(RuleBasedStateMachine):
                 self.post("from client", peer, *letter)
         for command in self.scheduler.commands():
             if isinstance(command, ToClient | ToWorker):
-                self.post("to client" if isinstance(command, ToClient) else "to worker", *command)
+                way = "to client" if isinstance(command, ToClient) else "to worker"
+                self.post(way, command.peer, command.message, command.payload)
 
     def arrive(self, direction, peer, frames):
         [(message, payload)] = ACCEPTED[direction](frames)

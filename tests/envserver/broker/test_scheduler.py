@@ -33,7 +33,7 @@ class Broker:
     def sent(self, kind=object):
         commands = self.scheduler.commands()
         self.board.check()
-        return [command for command in commands if isinstance(command[1], kind)]
+        return [command for command in commands if isinstance(getattr(command, "message", None), kind)]
 
     def finish(self, assigned, payload=b"", outcome=None, epoch=1):
         finished = wire.Finished(epoch, assigned.message.ticket, [outcome or Outcome(1.0)])
