@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from envserver._broker.autoscale import Autoscaler
-from envserver._broker.board import Evict
+from envserver._broker.board import Evict, ToClient, ToWorker
 from envserver.protocol import messages as wire
 from envserver.protocol.status import Outcome, Vitals
 from tests.support.scheduling import CATALOG, new_scheduler
@@ -163,7 +163,7 @@ def test_a_lost_result_is_sent_again_and_not_run_again():
     broker.scheduler.from_client(b"c", wire.Ping([0], 1))
     [pong] = broker.sent()
     broker.scheduler.from_client(b"c", wire.Ping([0], 1, 1, pong.message.mark))
-    assert broker.sent(wire.Result | wire.Assign) == [(b"c", wire.Result(0), b"result")]
+    assert broker.sent(wire.Result | wire.Assign) == [ToClient(b"c", wire.Result(0), b"result")]
 
 
 def test_a_silent_client_loses_its_lease_but_not_to_the_brokers_own_stall():
@@ -186,7 +186,7 @@ def test_results_of_an_older_attempt_or_epoch_are_fenced_off():
     [second] = broker.sent(wire.Assign)
     assert second.message.attempt == 2
     broker.finish(first, b"old attempt")
-    broker.finish(first._replace(peer=b"w1"), b"old ticket")
+    broker.finish(replace(first, peer=b"w1"), b"old ticket")
     broker.finish(second, b"old epoch", epoch=7)
     broker.finish(second, b"current")
     assert [command.payload for command in broker.sent(wire.Result)] == [b"current"]
@@ -262,7 +262,7 @@ def test_a_leaving_worker_finishes_its_work_and_gets_no_more():
     assert not broker.sent()
     broker.finish(assigned)
     broker.pulse(leaving=True)
-    assert broker.sent(wire.Stop | wire.Assign) == [(b"w0", wire.Stop(), b"")]
+    assert broker.sent(wire.Stop | wire.Assign) == [ToWorker(b"w0", wire.Stop(), b"")]
 
 
 @pytest.mark.parametrize(
