@@ -14,7 +14,7 @@ from rich.table import Table
 
 from benchmarks.compare import figure, machine
 from benchmarks.lineup import ENVSERVER_COMMAND
-from benchmarks.processes import BenchmarkError, ProcessTree, allow_many_files, clean_environment, free_port
+from benchmarks.processes import ProcessTree, allow_many_files, clean_environment, free_port
 from envserver import Client
 from envserver.protocol import messages as wire
 from envserver.protocol.framing import encode
@@ -89,7 +89,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    main()

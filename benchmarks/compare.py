@@ -4,7 +4,6 @@ import argparse
 import os
 import platform
 import statistics
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,6 @@ from rich.table import Table
 
 from benchmarks.lineup import ALIKE, CONTENDERS, ENVSERVER, FLOOR, PROXY, TOKENS, VERIFIERS, Contender
 from benchmarks.measuring import Load, alone, cpu_in_turns
-from benchmarks.processes import BenchmarkError
 from benchmarks.workload import Workload
 
 
@@ -95,7 +93,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    main()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.lineup import ENVSERVER_COMMAND
-from benchmarks.processes import BenchmarkError, ProcessTree, clean_environment, free_port, wait_for_port
+from benchmarks.processes import ProcessTree, clean_environment, free_port, wait_for_port
 from envserver import Client, RolloutOutput
 from tests.support.engine import Call, StandIn, decode
 
@@ -102,7 +102,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    main()

@@ -7,11 +7,12 @@ import venv
 from pathlib import Path
 
 from benchmarks.processes import ROOT, clean_environment
+from envserver.workers.cache import cache_folder
 
 VERSION = "0.4.0"
 # The stand-in's generate route answers in the shape that this release of `renderers` reads.
 REQUIREMENTS = (f"verifiers=={VERSION}", "renderers==0.1.12")
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "envserver" / "benchmarks"
+CACHE = cache_folder("benchmarks")
 VENV = CACHE / f"verifiers-{VERSION}"
 PYTHON = VENV / "bin" / "python"
 TOKENIZER = VENV / "tokenizer"

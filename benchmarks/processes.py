@@ -15,8 +15,8 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 
 
-class BenchmarkError(Exception):
-    """A run that gives no valid figure."""
+class BenchmarkError(SystemExit):
+    """A run that gives no valid figure. It ends the command with its message, and status 1."""
 
 
 class ProcessTree:

@@ -17,7 +17,7 @@ from uv import find_uv_bin
 from benchmarks import peer
 from benchmarks.job import Job
 from benchmarks.lineup import ENVSERVER_COMMAND, Contender, program, running
-from benchmarks.processes import ROOT, BenchmarkError, ProcessTree, clean_environment, free_port, wait_for_port
+from benchmarks.processes import ROOT, ProcessTree, clean_environment, free_port, wait_for_port
 from benchmarks.workload import MIN_TOKENS, Workload
 
 WORKERS, CONCURRENCY = 2, 4
@@ -111,7 +111,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    main()

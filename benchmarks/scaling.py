@@ -1,7 +1,6 @@
 """How the CPU cost of a token or a rollout grows at ten times the tokens, the turns or the concurrency."""
 
 import argparse
-import sys
 from dataclasses import dataclass, replace
 
 from rich import box
@@ -11,7 +10,6 @@ from rich.table import Table
 from benchmarks.compare import TRIALS, machine, rounds_for, with_range
 from benchmarks.lineup import ENVSERVER, FLOOR
 from benchmarks.measuring import Load, cpu_in_turns
-from benchmarks.processes import BenchmarkError
 from benchmarks.workload import Workload
 
 
@@ -56,7 +54,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    main()
