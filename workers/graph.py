@@ -75,7 +75,7 @@ class MessageGraph:
 
 
 def _snapshot(value: Any) -> Any:
-    """A harness may edit its history in place. On plain data, `deepcopy` alone takes five times as long."""
+    """A harness may edit its history in place. On plain data, `deepcopy` alone is slower."""
     if type(value) is dict:
         return {name: item if type(item) is str else _snapshot(item) for name, item in value.items()}
     return [_snapshot(item) for item in value] if type(value) is list else copy.deepcopy(value)
