@@ -108,7 +108,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         return child
 
     def _make_home_and_tmp(self) -> None:
-        """Each folder costs about as much as a short rollout, so these wait for the first command."""
+        """Folders are slow to make and remove, so these wait for the first command."""
         try:
             for name in ("HOME", "TMPDIR"):
                 Path(self._env[name]).mkdir(mode=0o700, exist_ok=True)
