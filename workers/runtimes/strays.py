@@ -25,6 +25,7 @@ Processes = frozenset[tuple[int, int]]
 
 _ENTRY = f"{MARK}=".encode()
 _KILL_PATIENCE = 10.0
+_EXEC_PATIENCE = 1.0
 _CENSUS_LIFE = 5.0
 _WHEN_INPUT_ENDS = 'read -r _; exec "$@"'  # a shell waits, since it takes a twentieth of Python's memory
 _janitors: dict[str, "subprocess.Popen[bytes]"] = {}
@@ -118,13 +119,26 @@ def _marks(skipping: Processes = frozenset()) -> Iterator[tuple[int, str]]:
 def _mark(pid: int) -> str | None:
     if sys.platform != "linux":
         return psutil.Process(pid).environ().get(MARK)
+    deadline = time.monotonic() + _EXEC_PATIENCE
+    while not (environment := _environment(pid)) and not _has_no_environment(pid) and time.monotonic() < deadline:
+        time.sleep(0.0005)  # it reads as empty during an exec
+    return os.fsdecode(environment.partition(_ENTRY)[2].partition(b"\0")[0])
+
+
+def _environment(pid: int) -> bytes:
     # Every rollout's end reads this for many processes, and psutil takes several times as long.
     descriptor = os.open(f"/proc/{pid}/environ", os.O_RDONLY)
     try:
-        environment = os.read(descriptor, 1 << 21)
+        return os.read(descriptor, 1 << 21)
     finally:
         os.close(descriptor)
-    return os.fsdecode(environment.partition(_ENTRY)[2].partition(b"\0")[0])
+
+
+def _has_no_environment(pid: int) -> bool:
+    """It has no memory, as a zombie or a kernel thread, or its program has been loaded with an empty one."""
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    memory, code_start, environment_start, environment_end = (int(fields[index]) for index in (20, 23, 47, 48))
+    return not memory or (code_start != 0 and environment_start == environment_end)
 
 
 def _remove_all(prefix: str) -> None:

@@ -1,11 +1,14 @@
 """What is particular to the subprocess runtime."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
 from envserver.workers.errors import ConfigError, SandboxError
+from envserver.workers.runtimes import strays
 from envserver.workers.runtimes.base import Sandbox, WriteError
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
 
@@ -90,3 +93,13 @@ async def test_stopping_leaves_no_process_and_no_folder(pool, tmp_path):
         return not [p for p in psutil.process_iter(["status"]) if p in sleepers and p.info["status"] != "zombie"]
 
     await eventually(all_gone)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc")
+def test_a_process_keeps_its_mark_while_it_changes_program():
+    again = 'exec sh -c "$0" "$0"'
+    with subprocess.Popen(["sh", "-c", again, again], env={**os.environ, strays.MARK: "marked"}) as process:
+        try:
+            assert {strays._mark(process.pid) for _ in range(2000)} == {"marked"}
+        finally:
+            process.kill()
