@@ -67,7 +67,7 @@ def work(path: str, limit: str) -> None:
     import envserver.tasksets.dataset
     import envserver.workers.data.arrow  # noqa: F401  (the libraries are not data, so they load before the clock starts)
     from envserver.workers.config import RolloutConfig
-    from envserver.workers.environment import Environment
+    from envserver.workers.running.environment import Environment
 
     config = RolloutConfig.parse({"tasksets": {"big": {"name": "dataset", "data": path, "limit": json.loads(limit)}}})
     before, began = private_bytes(), time.perf_counter()

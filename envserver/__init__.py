@@ -19,32 +19,32 @@ if TYPE_CHECKING:
     from envserver.protocol.errors import ServerUnavailable as ServerUnavailable
     from envserver.protocol.output import Branch as Branch
     from envserver.protocol.output import RolloutOutput as RolloutOutput
+    from envserver.workers.authoring.content import Image as Image
+    from envserver.workers.authoring.content import Improvise as Improvise
+    from envserver.workers.authoring.decorators import group_reward as group_reward
+    from envserver.workers.authoring.decorators import metric as metric
+    from envserver.workers.authoring.decorators import reward as reward
+    from envserver.workers.authoring.decorators import stop as stop
+    from envserver.workers.authoring.judge import Judge as Judge
+    from envserver.workers.authoring.player import Player as Player
+    from envserver.workers.authoring.rollout import Rollout as Rollout
+    from envserver.workers.authoring.state import State as State
+    from envserver.workers.authoring.taskset import Task as Task
+    from envserver.workers.authoring.taskset import Taskset as Taskset
+    from envserver.workers.authoring.taskset import TasksetConfig as TasksetConfig
+    from envserver.workers.authoring.toolset import Toolset as Toolset
+    from envserver.workers.authoring.user import User as User
     from envserver.workers.data.config import DataConfig as DataConfig
     from envserver.workers.data.rows import Row as Row
     from envserver.workers.data.tasks import tasks_from_rows as tasks_from_rows
-    from envserver.workers.episode import Episode as Episode
     from envserver.workers.errors import ConfigError as ConfigError
     from envserver.workers.harnesses.base import Harness as Harness
     from envserver.workers.harnesses.base import HarnessConfig as HarnessConfig
-    from envserver.workers.judge import Judge as Judge
-    from envserver.workers.marks import group_reward as group_reward
-    from envserver.workers.marks import metric as metric
-    from envserver.workers.marks import reward as reward
-    from envserver.workers.marks import stop as stop
-    from envserver.workers.player import Player as Player
+    from envserver.workers.harnesses.episode import Episode as Episode
     from envserver.workers.plugins import missing_extra as missing_extra
-    from envserver.workers.rollout import Rollout as Rollout
     from envserver.workers.runtimes.base import Runtime as Runtime
     from envserver.workers.runtimes.base import Sandbox as Sandbox
     from envserver.workers.runtimes.base import WriteError as WriteError
-    from envserver.workers.state import State as State
-    from envserver.workers.taskset import Task as Task
-    from envserver.workers.taskset import Taskset as Taskset
-    from envserver.workers.taskset import TasksetConfig as TasksetConfig
-    from envserver.workers.tools.content import Image as Image
-    from envserver.workers.tools.content import Improvise as Improvise
-    from envserver.workers.tools.toolset import Toolset as Toolset
-    from envserver.workers.user import User as User
 
 _EXPORTS = {
     "_adapters.trl": ("TRLAdapter",),
@@ -53,23 +53,23 @@ _EXPORTS = {
     "protocol.client": ("AsyncClient", "Client"),
     "protocol.errors": ("AuthenticationError", "EnvServerError", "RequestError", "ServerUnavailable"),
     "protocol.output": ("Branch", "RolloutOutput"),
+    "workers.authoring.content": ("Image", "Improvise"),
+    "workers.authoring.decorators": ("group_reward", "metric", "reward", "stop"),
+    "workers.authoring.judge": ("Judge",),
+    "workers.authoring.player": ("Player",),
+    "workers.authoring.rollout": ("Rollout",),
+    "workers.authoring.state": ("State",),
+    "workers.authoring.taskset": ("Task", "Taskset", "TasksetConfig"),
+    "workers.authoring.toolset": ("Toolset",),
+    "workers.authoring.user": ("User",),
     "workers.data.config": ("DataConfig",),
     "workers.data.rows": ("Row",),
     "workers.data.tasks": ("tasks_from_rows",),
-    "workers.episode": ("Episode",),
     "workers.errors": ("ConfigError",),
     "workers.harnesses.base": ("Harness", "HarnessConfig"),
-    "workers.judge": ("Judge",),
-    "workers.marks": ("group_reward", "metric", "reward", "stop"),
-    "workers.player": ("Player",),
+    "workers.harnesses.episode": ("Episode",),
     "workers.plugins": ("missing_extra",),
-    "workers.rollout": ("Rollout",),
     "workers.runtimes.base": ("Runtime", "Sandbox", "WriteError"),
-    "workers.state": ("State",),
-    "workers.taskset": ("Task", "Taskset", "TasksetConfig"),
-    "workers.tools.content": ("Image", "Improvise"),
-    "workers.tools.toolset": ("Toolset",),
-    "workers.user": ("User",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from envserver.protocol import messages as wire
-from envserver.protocol.bell import AsyncBell, Bell
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.mix import Mix
 from envserver.protocol.output import RolloutOutput
 from envserver.protocol.stream import Stream
+from envserver.protocol.waker import AsyncWaker, Waker
 
 Batch = list[list[RolloutOutput]]
 
@@ -65,7 +65,7 @@ StartBatches = Callable[[wire.ServerInfo, Callable[[], None]], BatchBuilder]
 class _BaseBatches:
     _builder: BatchBuilder | None = None
     _closed = False
-    _bell: Bell | AsyncBell
+    _waker: Waker | AsyncWaker
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -83,7 +83,7 @@ class _BaseBatches:
         self._closed = True
         if self._builder:
             self._builder.stream.close()
-        self._bell.ring()
+        self._waker.wake()
 
     def _adopt(self, builder: BatchBuilder) -> BatchBuilder:
         self._builder = builder
@@ -94,8 +94,8 @@ class _BaseBatches:
 class Batches(_BaseBatches):
     def __init__(self, start: StartBatches, info: wire.ServerInfo) -> None:
         self._start = start  # which holds the client, and so keeps it open
-        self._bell: Bell = Bell()
-        self._adopt(start(info, self._bell.ring))
+        self._waker: Waker = Waker()
+        self._adopt(start(info, self._waker.wake))
 
     def __iter__(self) -> Self:
         return self
@@ -104,7 +104,7 @@ class Batches(_BaseBatches):
         while self._builder and not self._closed:
             if batch := self._builder.take():
                 return batch
-            self._bell.wait()
+            self._waker.wait()
         raise StopIteration
 
 
@@ -112,15 +112,15 @@ class AsyncBatches(_BaseBatches):
     def __init__(self, start: StartBatches, info: Callable[[], Awaitable[wire.ServerInfo]]) -> None:
         self._start = start
         self._info = info
-        self._bell: AsyncBell = AsyncBell()
+        self._waker: AsyncWaker = AsyncWaker()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Batch:
-        builder = self._builder or self._adopt(self._start(await self._info(), self._bell.ring))
+        builder = self._builder or self._adopt(self._start(await self._info(), self._waker.wake))
         while not self._closed:
             if batch := builder.take():
                 return batch
-            await self._bell.wait()
+            await self._waker.wait()
         raise StopAsyncIteration

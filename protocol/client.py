@@ -13,7 +13,6 @@ from typing import Any, Generic, Self, TypeVar
 
 from envserver.protocol import messages as wire
 from envserver.protocol.batches import AsyncBatches, BatchBuilder, Batches, StartBatches
-from envserver.protocol.bell import AsyncBell, Bell
 from envserver.protocol.connection import Connection
 from envserver.protocol.dialer import normalize
 from envserver.protocol.errors import RequestError
@@ -23,6 +22,7 @@ from envserver.protocol.mix import Mix
 from envserver.protocol.output import RolloutOutput
 from envserver.protocol.status import Status
 from envserver.protocol.stream import Example, Order, Stream, convert
+from envserver.protocol.waker import AsyncWaker, Waker
 
 Rollouts = TypeVar("Rollouts")
 Groups = TypeVar("Groups")
@@ -211,13 +211,13 @@ class Client(_BaseClient[Generator[RolloutOutput, None, None], Generator[list[Ro
                 yield from outputs
 
     def _groups(self, order: Order) -> Generator[list[RolloutOutput], None, None]:
-        bell = Bell()
-        with self._stream(order, self.info(), bell.ring) as stream:
+        waker = Waker()
+        with self._stream(order, self.info(), waker.wake) as stream:
             while (outputs := stream.take()) is not None:
                 if outputs:
                     yield outputs
                 else:
-                    bell.wait()
+                    waker.wait()
 
 
 class AsyncClient(
@@ -261,10 +261,10 @@ class AsyncClient(
                     yield output
 
     async def _groups(self, order: Order) -> AsyncGenerator[list[RolloutOutput], None]:
-        bell = AsyncBell()
-        with self._stream(order, await self.info(), bell.ring) as stream:
+        waker = AsyncWaker()
+        with self._stream(order, await self.info(), waker.wake) as stream:
             while (outputs := stream.take()) is not None:
                 if outputs:
                     yield outputs
                 else:
-                    await bell.wait()
+                    await waker.wait()

@@ -97,11 +97,11 @@ class Connection:
         now, ledger = time.monotonic(), self.ledger
         self._loop.call_later(_TICK, self._tick, now)
         ledger.tick(now - previous)
-        patience = self._reconnect_timeout if ledger.has_heard else self._connect_timeout
-        if ledger.stalled_for > patience + (wire.HEARTBEAT if ledger.has_heard else 0):
+        timeout = self._reconnect_timeout if ledger.has_heard else self._connect_timeout
+        if ledger.stalled_for > timeout + (wire.HEARTBEAT if ledger.has_heard else 0):
             answers = ledger.has_heard and not ledger.capacity and ledger.silent_for < 2 * wire.HEARTBEAT
-            no_worker = ServerUnavailable(f"the server at {self._address} has had no worker for {patience:g} s")
-            ledger.abandon(no_worker if answers else self._dialer.explain_silence(patience))
+            no_worker = ServerUnavailable(f"the server at {self._address} has had no worker for {timeout:g} s")
+            ledger.abandon(no_worker if answers else self._dialer.explain_silence(timeout))
         self._flush()
 
     def _acknowledge(self) -> None:

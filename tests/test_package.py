@@ -39,7 +39,7 @@ def test_a_trainer_loads_only_pyzmq_and_msgspec():
 
 
 def test_the_broker_and_the_fast_path_load_nothing_heavy():
-    assert not packages_loaded_by("import envserver._broker.server") & {"aiohttp", "datasets", "numpy"}
+    assert not packages_loaded_by("import envserver._server.server") & {"aiohttp", "datasets", "numpy"}
     assert not packages_loaded_by("import envserver.workers.__main__") & {"datasets", "numpy", "mcp", "renderers"}
 
 

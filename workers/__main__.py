@@ -17,12 +17,12 @@ from envserver.protocol.errors import AuthenticationError, EnvServerError, Reque
 from envserver.protocol.keys import KeyFile
 from envserver.workers import logs
 from envserver.workers.config import RolloutConfig
-from envserver.workers.environment import Environment
 from envserver.workers.errors import ConfigError
-from envserver.workers.graders.pool import Graders
-from envserver.workers.lifeline import Lifeline
-from envserver.workers.link import BrokerLink
-from envserver.workers.services import Services
+from envserver.workers.process.broker_link import BrokerLink
+from envserver.workers.process.parent_link import ParentLink
+from envserver.workers.running.environment import Environment
+from envserver.workers.running.services import Services
+from envserver.workers.scoring.grader_pool import Graders
 from envserver.workers.user_code import explain
 
 log = structlog.get_logger()
@@ -57,7 +57,7 @@ async def _fetch_welcome(address: str, key: KeyFile | None) -> wire.Welcome:
         return welcome.result()
 
 
-def _run(lifeline: Lifeline, name: str, address: str, key_file: str | None = None) -> None:
+def _run(lifeline: ParentLink, name: str, address: str, key_file: str | None = None) -> None:
     key = KeyFile.read(key_file) if key_file else None
     welcome = uvloop.run(_fetch_welcome(address, key))
     config = RolloutConfig.model_validate_json(welcome.config)
@@ -91,7 +91,7 @@ def _allow_more_files() -> None:
 def main(descriptor: str, name: str, address: str, key_file: str | None = None) -> int:
     logs.configure()
     structlog.contextvars.bind_contextvars(worker=name)
-    lifeline = Lifeline(int(descriptor), address)
+    lifeline = ParentLink(int(descriptor), address)
     lifeline.watch()
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
     _allow_more_files()

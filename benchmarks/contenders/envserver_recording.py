@@ -8,12 +8,12 @@ from benchmarks.long_conversation import MODEL, RENDERER, Stopwatch, play
 from envserver import Rollout, RolloutOutput
 from envserver.protocol.framing import encode
 from envserver.protocol.request import Sampling
-from envserver.workers.clock import Clock
 from envserver.workers.config import RolloutConfig
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
-from envserver.workers.session import Policy, Session
-from envserver.workers.trace import Trace
+from envserver.workers.session.clock import Clock
+from envserver.workers.session.session import Policy, Session
+from envserver.workers.session.trace import Trace
 
 
 async def main(url: str, tokenizer: str) -> None:

@@ -6,7 +6,7 @@ import json
 from benchmarks.contenders.verifiers_client import Trainer
 from benchmarks.job import Job, Report
 
-PATIENCE = 30
+TIMEOUT = 30
 
 
 async def main() -> None:
@@ -17,10 +17,10 @@ async def main() -> None:
     in_flight = [asyncio.create_task(trainer.roll_out(number)) for number in range(count)]
     await asyncio.wait(in_flight, return_when=asyncio.FIRST_COMPLETED)
     print(json.dumps(vars(Report([], 0))), flush=True)
-    _, lost = await asyncio.wait(in_flight, timeout=PATIENCE)
+    _, lost = await asyncio.wait(in_flight, timeout=TIMEOUT)
     later = [asyncio.create_task(trainer.roll_out(number)) for number in range(count)]
-    _, lost_later = await asyncio.wait(later, timeout=PATIENCE)
-    print(f"no reply in {PATIENCE} s to {len(lost)} of {count} in flight, nor to {len(lost_later)} of the next {count}")
+    _, lost_later = await asyncio.wait(later, timeout=TIMEOUT)
+    print(f"no reply in {TIMEOUT} s to {len(lost)} of {count} in flight, nor to {len(lost_later)} of the next {count}")
 
 
 if __name__ == "__main__":

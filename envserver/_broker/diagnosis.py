@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from envserver._broker.board import Board
+from envserver._broker.state import BrokerState
 from envserver._broker.tally import Tally
 from envserver.protocol.status import Status, Totals, WorkerStatus
 
@@ -10,22 +10,22 @@ _BUSY_CPU = 0.8
 _BUSY_LAG = 0.5
 
 
-def status(board: Board, tally: Tally) -> Status:
+def status(state: BrokerState, tally: Tally) -> Status:
     recent, seconds = tally.recent()
-    bottleneck, diagnosis = _diagnose(board, recent)
+    bottleneck, diagnosis = _diagnose(state, recent)
     return Status(
-        state=state(board),
-        policy=board.policy,
+        state=phase(state),
+        policy=state.policy,
         uptime=tally.uptime,
-        clients=len(board.callers),
-        queued=board.queued,
-        running=board.running,
-        undelivered=board.undelivered,
-        requeued=board.requeued,
+        clients=len(state.callers),
+        queued=state.queued,
+        running=state.running,
+        undelivered=state.undelivered,
+        requeued=state.requeued,
         workers_lost=tally.workers_lost,
         workers=[
             WorkerStatus(worker.peer.decode(errors="replace"), worker.running, worker.capacity, worker.vitals)
-            for worker in board.workers.values()
+            for worker in state.workers.values()
         ],
         tasksets=tally.tasksets,
         recent=recent,
@@ -35,39 +35,39 @@ def status(board: Board, tally: Tally) -> Status:
     )
 
 
-def state(board: Board) -> str:
-    if board.draining:
+def phase(state: BrokerState) -> str:
+    if state.draining:
         return "draining"
-    if not board.workers:
+    if not state.workers:
         return "starting"
-    return "paused" if all(worker.vitals.paused for worker in board.workers.values()) else "serving"
+    return "paused" if all(worker.vitals.paused for worker in state.workers.values()) else "serving"
 
 
-def workers_are_saturated(board: Board) -> bool:
-    vitals = [worker.vitals for worker in board.workers.values()]
+def workers_are_saturated(state: BrokerState) -> bool:
+    vitals = [worker.vitals for worker in state.workers.values()]
     return bool(vitals) and (
         fmean(vital.cpu for vital in vitals) > _BUSY_CPU or fmean(vital.loop_lag for vital in vitals) > _BUSY_LAG
     )
 
 
-def _diagnose(board: Board, recent: Totals) -> tuple[str, str]:
-    if not board.workers:
+def _diagnose(state: BrokerState, recent: Totals) -> tuple[str, str]:
+    if not state.workers:
         return "environment", "no worker is ready"
-    if any(worker.vitals.paused for worker in board.workers.values()):
+    if any(worker.vitals.paused for worker in state.workers.values()):
         return "inference", "the inference server is down, so rollouts are held"
-    if board.policy.paused:
+    if state.policy.paused:
         return "trainer", "the trainer has paused the rollouts"
-    if not board.running:
-        return "trainer", "results are not being collected" if board.undelivered else "no rollouts are being asked for"
-    if workers_are_saturated(board):
+    if not state.running:
+        return "trainer", "results are not being collected" if state.undelivered else "no rollouts are being asked for"
+    if workers_are_saturated(state):
         return "environment", "the workers' event loops are saturated; add workers"
     total = sum(recent.seconds.values())
     if total <= 0:  # nothing has finished lately, so go by what the rollouts are doing now
-        waiting = sum(worker.vitals.model_calls for worker in board.workers.values())
-        cause = "inference" if 2 * waiting >= board.running else "environment"
-        return cause, f"{waiting} model calls are open for {board.running} running rollouts"
+        waiting = sum(worker.vitals.model_calls for worker in state.workers.values())
+        cause = "inference" if 2 * waiting >= state.running else "environment"
+        return cause, f"{waiting} model calls are open for {state.running} running rollouts"
     if (share := recent.seconds["model"] / total) >= 0.5:
-        hint = "; every slot is taken, so raise worker.concurrency if it has room" if board.queued else ""
+        hint = "; every slot is taken, so raise worker.concurrency if it has room" if state.queued else ""
         return "inference", f"rollouts spend {share:.0%} of their time waiting for the inference server{hint}"
     stage = max(recent.seconds.keys() - {"model"}, key=lambda stage: recent.seconds[stage])
     return "environment", f"rollouts spend {recent.seconds[stage] / total:.0%} of their time in {stage}"

@@ -1,13 +1,13 @@
 """The broker's logic: events in, commands out. It has no I/O and no clock."""
 
 from envserver._broker import diagnosis
-from envserver._broker.board import Board, Command, ToClient
-from envserver._broker.client_desk import ClientDesk
+from envserver._broker.clients import ClientHandler
+from envserver._broker.config import ServeConfig
 from envserver._broker.dispatch import dispatch
-from envserver._broker.policy_desk import PolicyDesk
+from envserver._broker.policy import PolicyHandler
+from envserver._broker.state import BrokerState, Command, ToClient
 from envserver._broker.tally import Tally
-from envserver._broker.worker_desk import WorkerDesk
-from envserver._config import ServeConfig
+from envserver._broker.workers import WorkerHandler
 from envserver.protocol import messages as wire
 from envserver.protocol.status import Status
 
@@ -16,20 +16,20 @@ _ABOUT_REQUESTS = (wire.Run, wire.Ack, wire.Cancel, wire.Ping)
 
 class Scheduler:
     def __init__(self, config: ServeConfig, epoch: int) -> None:
-        self.board = Board(epoch)
+        self.state = BrokerState(epoch)
         self._tally = Tally()
-        self._clients = ClientDesk(self.board, config.broker)
-        self._workers = WorkerDesk(self.board, self._tally, config)
-        self._policy = PolicyDesk(self.board, config.broker.client_lease)
+        self._clients = ClientHandler(self.state, config.broker)
+        self._workers = WorkerHandler(self.state, self._tally, config)
+        self._policy = PolicyHandler(self.state, config.broker.client_lease)
         self._max_undelivered_bytes = config.broker.max_undelivered_mb << 20
 
     def from_client(self, peer: bytes, message: wire.FromClient, payload: bytes = b"") -> None:
         if isinstance(message, _ABOUT_REQUESTS):
             self._clients.receive(peer, message, payload)
         elif isinstance(message, wire.GetInfo):
-            self.board.commands.append(ToClient(peer, wire.InfoReply(self.board.info)))
+            self.state.commands.append(ToClient(peer, wire.InfoReply(self.state.info)))
         elif isinstance(message, wire.GetStatus):
-            self.board.commands.append(ToClient(peer, wire.StatusReply(self.status())))
+            self.state.commands.append(ToClient(peer, wire.StatusReply(self.status())))
         else:
             self._policy.receive(peer, message)
 
@@ -51,18 +51,18 @@ class Scheduler:
 
     def drain(self) -> None:
         """Starts nothing more. Clients still hold the queued requests, and send them to the next broker."""
-        self.board.draining = True
+        self.state.draining = True
 
     @property
     def drained(self) -> bool:
-        return self.board.draining and not self.board.running and not self.board.undelivered
+        return self.state.draining and not self.state.running and not self.state.undelivered
 
     def commands(self) -> list[Command]:
         """What to do about the events so far. Asking once per batch of events lets dispatch see all of them."""
-        dispatch(self.board, self._max_undelivered_bytes)
+        dispatch(self.state, self._max_undelivered_bytes)
         self._policy.confirm()
-        commands, self.board.commands = self.board.commands, []
+        commands, self.state.commands = self.state.commands, []
         return commands
 
     def status(self) -> Status:
-        return diagnosis.status(self.board, self._tally)
+        return diagnosis.status(self.state, self._tally)

@@ -10,9 +10,9 @@ import zmq
 
 from envserver._broker.access import Doorkeeper
 from envserver._broker.binding import bind
-from envserver._broker.board import ToClient, ToWorker
+from envserver._broker.config import ServeConfig
 from envserver._broker.scheduler import Scheduler
-from envserver._config import ServeConfig
+from envserver._broker.state import ToClient, ToWorker
 from envserver.protocol import messages as wire
 from envserver.protocol.channel import Channel
 from envserver.protocol.errors import RequestError

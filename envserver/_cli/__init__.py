@@ -45,8 +45,8 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 def _run(name: str, words: Sequence[str]) -> int:
     # Imported here, so that --help and --version answer at once, and Ctrl-C is caught while these load.
-    from envserver._cli.help import command_help
-    from envserver._cli.settings import read_settings
+    from envserver._cli.parsing.help import command_help
+    from envserver._cli.parsing.settings import read_settings
     from envserver.workers import logs
     from envserver.workers.options import nearest
 

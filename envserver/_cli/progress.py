@@ -9,7 +9,7 @@ import structlog
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from envserver._cli.summary import Tally
+from envserver._evaluation.summary import Tally
 
 log = structlog.get_logger()
 

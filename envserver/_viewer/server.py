@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from envserver._cli.saved_run import RESULTS, Metadata, read_metadata
+from envserver._evaluation.saved_run import RESULTS, Metadata, read_metadata
 from envserver._viewer import overview, rollouts, tokens
 from envserver._viewer.conversation import as_text
 from envserver._viewer.index import Entries, Index, RunChanged

@@ -9,7 +9,7 @@ import structlog
 from huggingface_hub import try_to_load_from_cache
 from msgspec import Struct
 
-from envserver._cli.saved_run import Metadata, SavedBranch
+from envserver._evaluation.saved_run import Metadata, SavedBranch
 from envserver.workers.errors import ConfigError
 from envserver.workers.inference.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from pydantic import Field, NonNegativeInt
 
 from envserver import Player, Rollout, State, Task, Taskset, TasksetConfig, User, reward
-from envserver.tasksets._replies import outside_reasoning
+from envserver.tasksets._shared.replies import outside_reasoning
 
 _NAMES = (
     "Ada Akira Amara Ben Bianca Boris Carla Chen Cyrus Dara Diego Edith Elias Farah Felix Gita Goran Hana Hugo Ines "

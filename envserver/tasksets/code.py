@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from envserver import Row, tasks_from_rows
-from envserver.tasksets._code_grading import (
+from envserver.tasksets._code.grading import (
     ASK_FOR_A_BLOCK,
     CONTEST_IMPORTS,
     ProgramConfig,

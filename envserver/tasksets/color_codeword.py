@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt, PositiveInt
 
 from envserver import Image, Player, Rollout, State, Task, Taskset, TasksetConfig, User, reward
-from envserver.tasksets._replies import outside_reasoning
+from envserver.tasksets._shared.replies import outside_reasoning
 
 COLORS = {
     "red": (255, 0, 0),

@@ -7,8 +7,8 @@ from typing import Literal
 
 from envserver import Rollout, Row, Task, Taskset, reward, tasks_from_rows
 from envserver.tasksets import math
-from envserver.tasksets._numbers import final_number, gold_number
-from envserver.tasksets._replies import LONGEST_ANSWER, AnswerConfig, conclusion, stated
+from envserver.tasksets._answers.numbers import final_number, gold_number
+from envserver.tasksets._shared.replies import LONGEST_ANSWER, AnswerConfig, conclusion, stated
 
 _INSTRUCTIONS = {
     "exact": "End with a line of the form `Answer: ...`.",
@@ -40,7 +40,7 @@ class Dataset(Taskset[DatasetTask, DatasetConfig]):
     def __init__(self, config: DatasetConfig) -> None:
         super().__init__(config)
         if config.grader == "math":
-            from envserver.tasksets import _equivalence
+            from envserver.tasksets._answers import equivalence as _equivalence
 
             _equivalence.warm_up()
             self._is_equivalent = _equivalence.is_correct

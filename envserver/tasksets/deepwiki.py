@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from envserver import ConfigError, Player, Rollout, Row, Taskset, metric, reward, tasks_from_rows
-from envserver.tasksets._questions import INSTRUCTION, Question, QuestionConfig, is_answered
+from envserver.tasksets._shared.questions import INSTRUCTION, Question, QuestionConfig, is_answered
 
 _PUBLIC_SERVER = "https://mcp.deepwiki.com/mcp"
 _TOOLS = ("read_wiki_structure", "read_wiki_contents", "ask_question", "ask_wiki_question")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeInt
 
 from envserver import Player, Rollout, State, Task, Taskset, TasksetConfig, Toolset, metric, reward
-from envserver.tasksets._replies import outside_reasoning
+from envserver.tasksets._shared.replies import outside_reasoning
 
 
 class GlossaryTask(Task):

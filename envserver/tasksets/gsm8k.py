@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from envserver import Rollout, Row, Task, Taskset, reward, tasks_from_rows
-from envserver.tasksets._numbers import final_number, gold_number
-from envserver.tasksets._replies import AnswerConfig, conclusion
+from envserver.tasksets._answers.numbers import final_number, gold_number
+from envserver.tasksets._shared.replies import AnswerConfig, conclusion
 
 
 class GSM8KTask(Task):

@@ -17,8 +17,7 @@ import structlog
 from pydantic import Field, PositiveFloat
 
 from envserver import ConfigError, Player, Rollout, Runtime, Sandbox, Task, TasksetConfig
-from envserver.tasksets._containers import CommandFailed, ContainerTaskset, must_run, read_if_there
-from envserver.tasksets._harbor_format import (
+from envserver.tasksets._harbor.format import (
     Healthcheck,
     Settings,
     Unsupported,
@@ -26,8 +25,9 @@ from envserver.tasksets._harbor_format import (
     read_instruction,
     read_settings,
 )
-from envserver.tasksets._harbor_sources import built_image, checkout, task_folders
-from envserver.tasksets._on_demand import OnDemand
+from envserver.tasksets._harbor.sources import built_image, checkout, task_folders
+from envserver.tasksets._shared.containers import CommandFailed, ContainerTaskset, must_run, read_if_there
+from envserver.tasksets._shared.on_demand import OnDemand
 
 log = structlog.get_logger()
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from envserver import ConfigError, Row, tasks_from_rows
-from envserver.tasksets._code_grading import (
+from envserver.tasksets._code.grading import (
     ASK_FOR_A_BLOCK,
     CONTEST_IMPORTS,
     ProgramConfig,
@@ -24,12 +24,12 @@ from envserver.tasksets._code_grading import (
     json_arguments,
     json_column,
 )
-from envserver.tasksets._on_demand import OnDemand
+from envserver.tasksets._shared.on_demand import OnDemand
 
 _FILES = ("test.jsonl", "test2.jsonl", "test3.jsonl", "test4.jsonl", "test5.jsonl", "test6.jsonl")
 """Release N is the first N."""
 _COLUMNS = ("question_id", "question_content", "contest_date", "public_test_cases", "private_test_cases", "metadata")
-_HUB_PATIENCE = 5.0
+_HUB_TIMEOUT = 5.0
 _USE_STANDARD_STREAMS = "Read the input from standard input, and write the answer to standard output."
 
 
@@ -98,7 +98,7 @@ class LiveCodeBench(ProgramTaskset[LiveCodeBenchTask, LiveCodeBenchConfig]):
 
         data, revision, failure = self.config.data, self.config.revision, None
         try:  # left to itself, a download retries for minutes
-            HfApi().dataset_info(data, revision=revision, timeout=_HUB_PATIENCE, expand=["sha"])
+            HfApi().dataset_info(data, revision=revision, timeout=_HUB_TIMEOUT, expand=["sha"])
         except Exception as error:
             failure = error
         try:

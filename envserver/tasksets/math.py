@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from envserver import Rollout, Row, Task, Taskset, reward, tasks_from_rows
-from envserver.tasksets._replies import AnswerConfig, boxed, conclusion
+from envserver.tasksets._shared.replies import AnswerConfig, boxed, conclusion
 
 INSTRUCTION = "Solve this step by step, and put the final answer in \\boxed{}."
 SECONDS_TO_COMPARE = 5.0
@@ -24,7 +24,9 @@ class Math(Taskset[MathTask, MathConfig]):
     """The MATH problems, scored on whether the final answer is equivalent to the reference."""
 
     def __init__(self, config: MathConfig) -> None:
-        from envserver.tasksets import _equivalence  # it needs the extra, which listing the tasksets does not
+        from envserver.tasksets._answers import (
+            equivalence as _equivalence,  # it needs the extra, which listing the tasksets does not
+        )
 
         super().__init__(config)
         _equivalence.warm_up()

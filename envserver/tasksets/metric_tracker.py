@@ -10,7 +10,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, field_validator
 
 from envserver import Player, Rollout, State, Task, Taskset, TasksetConfig, Toolset, metric, reward, stop
-from envserver.tasksets._funnel import RATES, SOURCES, STEPS, THRESHOLD, Anomaly, Density, Direction, Scenario
+from envserver.tasksets._tool_use.metric_funnel import (
+    RATES,
+    SOURCES,
+    STEPS,
+    THRESHOLD,
+    Anomaly,
+    Density,
+    Direction,
+    Scenario,
+)
 
 _NAMED = {
     "easy_single_spike": Scenario(11, "rate_spike", "low"),

@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from envserver import Row
-from envserver.tasksets._repositories import RepositoryConfig, RepositoryTask, RepositoryTaskset
-from envserver.tasksets._test_logs import without_color
+from envserver.tasksets._swe.repositories import RepositoryConfig, RepositoryTask, RepositoryTaskset
+from envserver.tasksets._swe.test_logs import without_color
 
 _WORKDIR = "/testbed"
 _SUMMARY = "short test summary info"

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from envserver import Rollout, Task, Taskset, reward
-from envserver.tasksets._replies import ReplyConfig, conclusion, last_stated
+from envserver.tasksets._shared.replies import ReplyConfig, conclusion, last_stated
 
 _INSTRUCTION = "Put your final answer, and nothing else, between <answer> and </answer>."
 _MIXTURE = ("basic_arithmetic", "countdown", "knights_knaves", "leg_counting", "mini_sudoku", "word_sorting")
@@ -44,7 +44,9 @@ class ReasoningGym(Taskset[Puzzle, GymConfig]):
     """Generated puzzles of about a hundred kinds, scored right or wrong. Needs no download."""
 
     def __init__(self, config: GymConfig) -> None:
-        from envserver.tasksets._gym import Generator  # it needs the extra, which listing the tasksets does not
+        from envserver.tasksets._games.reasoning_gym import (
+            Generator,  # it needs the extra, which listing the tasksets does not
+        )
 
         super().__init__(config)
         options = {_key(name): values for name, values in config.options.items()}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt, PositiveInt
 
 from envserver import Rollout, Task, Taskset, TasksetConfig, metric, reward
-from envserver.tasksets._replies import outside_reasoning
+from envserver.tasksets._shared.replies import outside_reasoning
 
 _WORDS = (
     "apple bird cloud desk eagle field glass house iron jump king lemon moon night ocean paper "

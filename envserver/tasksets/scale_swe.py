@@ -3,7 +3,7 @@
 import shlex
 
 from envserver import Row
-from envserver.tasksets._repositories import (
+from envserver.tasksets._swe.repositories import (
     ACTIVATE,
     ListedTestsTask,
     ListedTestsTaskset,

@@ -5,7 +5,7 @@ import shlex
 from pydantic import Field
 
 from envserver import Rollout, Row
-from envserver.tasksets._repositories import (
+from envserver.tasksets._swe.repositories import (
     ACTIVATE,
     ListedTestsTask,
     RepositoryConfig,
@@ -14,7 +14,7 @@ from envserver.tasksets._repositories import (
     listed_failures,
     test_names,
 )
-from envserver.tasksets._test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
+from envserver.tasksets._swe.test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
 
 _WORKDIR = "/testbed"
 _START = ">>>>> Start Test Output"

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from envserver import Row
-from envserver.tasksets._repositories import (
+from envserver.tasksets._swe.repositories import (
     ACTIVATE,
     ListedTestsTask,
     ListedTestsTaskset,

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import NonNegativeInt, PositiveInt
 
 from envserver import Rollout, State, Task, Taskset, User, metric, reward
-from envserver.tasksets._replies import ReplyConfig, conclusion
+from envserver.tasksets._shared.replies import ReplyConfig, conclusion
 
 if TYPE_CHECKING:
-    from envserver.tasksets._arena import Game
+    from envserver.tasksets._games.arena import Game
 
 _RULES = "You are playing a game. Think as much as you like, then end your reply with your move, in square brackets."
 _BRACKETS = re.compile(r"\[([^][]{1,200})\]")
@@ -90,7 +90,9 @@ class ArenaReferee(Referee):
     config: TextArenaConfig
 
     def setup(self) -> None:
-        from envserver.tasksets import _arena  # here, so that a runtime without the extra is refused at start-up
+        from envserver.tasksets._games import (
+            arena as _arena,  # here, so that a runtime without the extra is refused at start-up
+        )
 
         self.new_game = partial(_arena.Game, _arena.registered(self.config.game))
 
@@ -104,7 +106,7 @@ class TextArena(Games[GameTask, TextArenaConfig]):
     user = ArenaReferee
 
     def load_tasks(self) -> Iterator[GameTask]:
-        from envserver.tasksets import _arena  # it needs the extra, which listing the tasksets does not
+        from envserver.tasksets._games import arena as _arena  # it needs the extra, which listing the tasksets does not
 
         _arena.registered(self.config.game)
         first = self.config.seed << 32

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from envserver import ConfigError, DataConfig, Rollout, Row, Taskset, Toolset, reward, tasks_from_rows
-from envserver.tasksets._questions import INSTRUCTION, Question, QuestionConfig, is_answered
+from envserver.tasksets._shared.questions import INSTRUCTION, Question, QuestionConfig, is_answered
 
 _RESULTS = 8
 _MOST_TERMS = 32

@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from envserver import ConfigError, Player, Rollout, State, Task, Taskset, TasksetConfig, Toolset, metric, reward, stop
-from envserver.tasksets._links import Graph, as_title, read_links
+from envserver.tasksets._games.wiki_links import Graph, as_title, read_links
 
 _SOURCE = "https://snap.stanford.edu/data/wikispeedia.html"
 _BRIEF = """\

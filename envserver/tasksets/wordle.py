@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from pydantic import PositiveInt
 
 from envserver import ConfigError
-from envserver.tasksets._files import read_text
+from envserver.tasksets._shared.files import read_text
 from envserver.tasksets.textarena import GameConfig, Games, GameTask, Referee
 
 if TYPE_CHECKING:
-    from envserver.tasksets._arena import Game
+    from envserver.tasksets._games.arena import Game
 
 
 class WordleTask(GameTask):
@@ -35,12 +35,12 @@ class WordleReferee(Referee):
     config: WordleConfig
 
     def setup(self) -> None:
-        from envserver.tasksets import _arena
+        from envserver.tasksets._games import arena as _arena
 
         self.words, self.wordle = _secrets(self.config), _arena.wordle()
 
     def deal(self, task: WordleTask) -> "Game":
-        from envserver.tasksets import _arena
+        from envserver.tasksets._games import arena as _arena
 
         return _arena.Game(lambda: self.wordle(task.secret, self.words, self.config.guesses), task.seed)
 
@@ -60,7 +60,7 @@ class Wordle(Games[WordleTask, WordleConfig]):
 
 
 def _secrets(config: WordleConfig) -> frozenset[str]:
-    from envserver.tasksets import _arena  # it needs the extra, which listing the tasksets does not
+    from envserver.tasksets._games import arena as _arena  # it needs the extra, which listing the tasksets does not
 
     words = _listed_words(config.data) if config.data else _arena.plain_words()
     secrets = frozenset(word for word in words if len(word) == config.letters and word.isalpha())

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from envserver._cli.commands import load
-from envserver._cli.settings import read_settings
+from envserver._cli.parsing.settings import read_settings
 from envserver.protocol.keys import KeyFile
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ import yaml
 
 from envserver import ConfigError, Harness, HarnessConfig, Runtime, Taskset, TasksetConfig
 from envserver._cli.commands import COMMANDS, load
-from envserver._cli.settings import read_settings
+from envserver._cli.parsing.settings import read_settings
 from envserver.workers import plugins
 from envserver.workers.runtimes.base import RuntimeConfig
 from tests.docs.manual import BLOCKS, ENGINE, PAGES, ROOT, commands, example, shell_commands

@@ -116,7 +116,7 @@ def test_rollouts_that_fail_or_are_cancelled_leave_nothing_behind(engine):
     with serve(engine) as server, Client(server.address) as client:
         outputs = list(itertools.islice(client.rollouts(tasks), 16))
         assert max(output.info["watched"] for output in outputs) > 1
-        wait_for(lambda: not next(client.rollouts([0])).info["watched"], patience=20)
+        wait_for(lambda: not next(client.rollouts([0])).info["watched"], timeout=20)
         wait_for(lambda: not client.status().clients)
 
 

@@ -10,7 +10,7 @@ import msgpack
 import zmq
 
 VERSION = b"envserver/1"
-PATIENCE = 90
+TIMEOUT = 90
 
 
 class WireClient:
@@ -67,7 +67,7 @@ class WireClient:
 
     def until(self, condition, repeat=()):
         """Returns the condition's first true value. `repeat` goes out with each ping."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (value := condition()):
             assert time.monotonic() < deadline, "timed out waiting"
             if time.monotonic() >= self._ping_at:

@@ -4,7 +4,7 @@ import pytest
 
 from envserver import Taskset, TasksetConfig
 from envserver._cli.commands import load
-from envserver._cli.settings import read_settings
+from envserver._cli.parsing.settings import read_settings
 from envserver.workers import plugins
 
 ROOT = Path(__file__).parents[2]

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.engine import Say, StandIn
-from tests.support.errand import WORD, Errand
 from tests.support.rollouts import rollout
+from tests.support.sample_taskset import WORD, Errand
 
 
 def _steps(*replies):

@@ -152,7 +152,7 @@ def real_modal():
 def modal_service():
     require_machines()
     Sandbox.service = Service(real_modal().exception)
-    runtime = importlib.import_module("envserver.workers.runtimes.modal")
+    runtime = importlib.import_module("envserver.workers.runtimes.remote.modal")
     with mock.patch.object(runtime, "modal", SimpleNamespace(App=App, Image=Image, Sandbox=Sandbox)):
         runtime._labels.clear()
         yield Sandbox.service

@@ -11,10 +11,10 @@ from envserver.protocol.messages import Run
 from envserver.protocol.output import RolloutOutput
 from envserver.protocol.request import RunSpec
 from envserver.workers.config import RolloutConfig
-from envserver.workers.environment import Environment
-from envserver.workers.graders.pool import Graders
-from envserver.workers.lifecycle import Job, encode_outputs, run_job
-from envserver.workers.services import Services
+from envserver.workers.running.environment import Environment
+from envserver.workers.running.lifecycle import Job, encode_outputs, run_job
+from envserver.workers.running.services import Services
+from envserver.workers.scoring.grader_pool import Graders
 
 
 def name_of(cls):

@@ -1,7 +1,7 @@
 """Parts for driving the scheduler with no sockets."""
 
+from envserver._broker.config import ServeConfig
 from envserver._broker.scheduler import Scheduler
-from envserver._config import ServeConfig
 from envserver.protocol import messages as wire
 from envserver.protocol.catalog import Catalog, Endpoint, TasksetInfo
 

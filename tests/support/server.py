@@ -10,12 +10,12 @@ import time
 
 import psutil
 
-PATIENCE = 90
+TIMEOUT = 90
 
 
-def wait_for(condition, patience=PATIENCE):
+def wait_for(condition, timeout=TIMEOUT):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out waiting"
         time.sleep(0.02)
@@ -71,8 +71,8 @@ class Command:
 
     def wait(self):
         """The exit code, once the whole log is in."""
-        code = self.process.wait(PATIENCE)
-        self._reader.join(PATIENCE)
+        code = self.process.wait(TIMEOUT)
+        self._reader.join(TIMEOUT)
         return code
 
     def workers(self):

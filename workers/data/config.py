@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from envserver.workers.taskset import TasksetConfig
+from envserver.workers.authoring.taskset import TasksetConfig
 
 
 class DataConfig(TasksetConfig):

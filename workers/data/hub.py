@@ -17,7 +17,7 @@ from envserver.workers.errors import ConfigError
 
 log = structlog.get_logger()
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 """Seconds for the hub to answer. Left to itself, `datasets` waits and retries for minutes."""
 
 
@@ -41,7 +41,7 @@ class _StreamedRows:
 def hub_rows(config: DataConfig) -> Rows:
     datasets.disable_progress_bars()  # every worker would draw its own
     try:
-        commit = HfApi().dataset_info(config.data, revision=config.revision, timeout=_PATIENCE, expand=["sha"]).sha
+        commit = HfApi().dataset_info(config.data, revision=config.revision, timeout=_TIMEOUT, expand=["sha"]).sha
     except GatedRepoError:
         raise _unavailable(config, "it is gated, so ask for access and set HF_TOKEN") from None
     except RevisionNotFoundError:

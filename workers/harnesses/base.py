@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar
 from envserver.workers.options import Options
 
 if TYPE_CHECKING:
-    from envserver.workers.episode import Episode
-    from envserver.workers.tools.toolset import Toolset
+    from envserver.workers.authoring.toolset import Toolset
+    from envserver.workers.harnesses.episode import Episode
 
 
 class HarnessConfig(Options):

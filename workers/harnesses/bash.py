@@ -2,10 +2,10 @@
 
 from pydantic import PositiveFloat
 
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.toolset import Toolset
 from envserver.workers.harnesses.base import HarnessConfig
 from envserver.workers.harnesses.default import DefaultHarness
-from envserver.workers.rollout import Rollout
-from envserver.workers.tools.toolset import Toolset
 
 
 class BashConfig(HarnessConfig):

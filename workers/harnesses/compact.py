@@ -3,11 +3,11 @@
 from pydantic import PositiveInt
 
 from envserver.protocol.output import Message
-from envserver.workers.episode import Episode
+from envserver.workers.authoring.content import concatenate
 from envserver.workers.harnesses.base import HarnessConfig
 from envserver.workers.harnesses.default import DefaultHarness
+from envserver.workers.harnesses.episode import Episode
 from envserver.workers.inference.calls import Generation
-from envserver.workers.tools.content import concatenate
 
 _ASK = (
     "Pause here. Your history is about to be erased. Write notes that let you carry on: what has been asked, "

@@ -4,11 +4,11 @@ import asyncio
 from typing import Any
 
 from envserver.protocol.output import Message
-from envserver.workers.episode import Episode
+from envserver.workers.authoring.content import Result
 from envserver.workers.harnesses.base import ConfigT, Harness
+from envserver.workers.harnesses.episode import Episode
 from envserver.workers.inference.arguments import parse
 from envserver.workers.inference.calls import Generation
-from envserver.workers.tools.content import Result
 from envserver.workers.tools.toolbox import Toolbox
 
 

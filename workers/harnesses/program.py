@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from envserver.protocol.output import Message
-from envserver.workers.episode import Episode
 from envserver.workers.errors import HarnessError, SandboxError
 from envserver.workers.harnesses.base import Harness, HarnessConfig
+from envserver.workers.harnesses.episode import Episode
 from envserver.workers.runtimes.base import Command, Runtime, uninterrupted
 
-PATIENCE = 24 * 3600
+AGENT_TIMEOUT = 24 * 3600
 """Seconds that an agent is told to wait for the model or a tool. The server's own time-outs come first."""
 
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS, signal.SIGTRAP)

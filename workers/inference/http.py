@@ -13,7 +13,7 @@ from yarl import URL
 
 from envserver.workers.errors import InferenceError
 from envserver.workers.inference.calls import ContextOverflow
-from envserver.workers.plain import to_plain
+from envserver.workers.serializable import to_serializable
 
 _OVERFLOW = re.compile(
     r"maximum (context|model|allowed) length|context_length_exceeded|longer than the model's context"
@@ -77,7 +77,7 @@ def _encode(body: Any) -> bytes:
     try:
         return msgspec.json.encode(body)
     except UnicodeEncodeError:
-        return msgspec.json.encode(to_plain(body))
+        return msgspec.json.encode(to_serializable(body))
 
 
 def _retry_after(header: str) -> float | None:

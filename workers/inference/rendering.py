@@ -16,7 +16,7 @@ from envserver.workers.inference.ids import pack_ids, unpack_ids
 from envserver.workers.inference.template import Template
 from envserver.workers.inference.tokenizer import Tokenizer
 from envserver.workers.options import describe
-from envserver.workers.plain import to_plain
+from envserver.workers.serializable import to_serializable
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _CALLABLE = ("ok", "unknown_tool", "invalid_json")
@@ -131,7 +131,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
     arguments = call.arguments
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments or {}, ensure_ascii=False) if call.status != "invalid_json" else call.raw
-    function = {"name": to_plain(str(call.name)), "arguments": to_plain(arguments)}  # JSON may spell half a character
+    function = {
+        "name": to_serializable(str(call.name)),
+        "arguments": to_serializable(arguments),
+    }
     return {"id": call.id or f"call_{uuid.uuid4().hex[:24]}", "function": function, "type": "function"}
 
 

@@ -13,7 +13,7 @@ from envserver.workers.proxy.conversation import Chat, Refusal
 from envserver.workers.proxy.dialect import Caller, Exchange, Json
 from envserver.workers.proxy.memory import Memory
 from envserver.workers.proxy.replays import Replays
-from envserver.workers.session import CallRefused, RolloutStopped, Session
+from envserver.workers.session.session import CallRefused, RolloutStopped, Session
 
 log = structlog.get_logger()
 

@@ -14,7 +14,7 @@ from envserver.workers.proxy.dialect import Exchange
 from envserver.workers.proxy.openai_chat import OpenAIChat
 from envserver.workers.proxy.openai_responses import OpenAIResponses
 from envserver.workers.proxy.relay import BODY_LIMIT, Relay, json_response
-from envserver.workers.session import Session
+from envserver.workers.session.session import Session
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

@@ -234,7 +234,7 @@ class Runtime(ABC, Generic[ConfigT]):
         return await self._spawn(["/bin/sh", "-c", script, "sh", path], stdin, {}, "/", output_limit)
 
 
-def instead(on_linux: str) -> str:
+def suggest_runtime(on_linux: str) -> str:
     """A refusal's advice. The isolating runtimes that run on the worker's own host need Linux."""
     return f"use --runtime {on_linux if sys.platform == 'linux' else 'modal or prime'}"
 

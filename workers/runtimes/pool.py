@@ -10,7 +10,7 @@ import structlog
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.runtimes.base import Runtime, Sandbox, instead, uninterrupted
+from envserver.workers.runtimes.base import Runtime, Sandbox, suggest_runtime, uninterrupted
 from envserver.workers.runtimes.reaper import RuntimeKind, reap_forever
 
 log = structlog.get_logger()
@@ -46,7 +46,7 @@ class RuntimePool:
         if resolved.isolated and not self._kind.cls.isolates:
             raise ConfigError(
                 f"this taskset runs model-written code, and the {self.name} runtime does not isolate it; "
-                f"{instead('sandbox or docker')}"
+                f"{suggest_runtime('sandbox or docker')}"
             )
         self._kind.cls.check(self.config, resolved)
         self._checked.add(sandbox)

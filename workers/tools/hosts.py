@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from envserver.workers import user_code
+from envserver.workers.authoring.content import Result
+from envserver.workers.authoring.toolset import Hosted
 from envserver.workers.errors import ConfigError
-from envserver.workers.tools.content import Result
 from envserver.workers.tools.methods import Tool, methods_of
-from envserver.workers.tools.toolset import Placeable
 
 if TYPE_CHECKING:
-    from envserver.workers.episode import Episode
+    from envserver.workers.harnesses.episode import Episode
 
 Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
 """Calls one of the host's tools, by name, for one rollout."""
@@ -41,7 +41,7 @@ class Host(ABC):
 class LocalHost(Host):
     """In the worker's process, out of reach of the sandbox."""
 
-    def __init__(self, cls: type[Placeable], config: Any, timeout: float | None, *, shared: bool) -> None:
+    def __init__(self, cls: type[Hosted], config: Any, timeout: float | None, *, shared: bool) -> None:
         if shared and has_setup_task(cls):
             raise ConfigError(f"{cls.__name__} has a setup_task, and a shared one is given no task")
         self.name = cls.__name__
@@ -67,5 +67,5 @@ class LocalHost(Host):
         pass
 
 
-def has_setup_task(cls: type[Placeable]) -> bool:
-    return cls.setup_task is not Placeable.setup_task
+def has_setup_task(cls: type[Hosted]) -> bool:
+    return cls.setup_task is not Hosted.setup_task

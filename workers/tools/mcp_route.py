@@ -7,10 +7,10 @@ from typing import Any
 
 from aiohttp import web
 
+from envserver.workers.authoring.content import Image, Result
 from envserver.workers.errors import RolloutFault
 from envserver.workers.plugins import missing_extra
 from envserver.workers.proxy.server import Handler
-from envserver.workers.tools.content import Image, Result
 from envserver.workers.tools.toolbox import OVER, Toolbox
 
 try:

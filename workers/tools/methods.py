@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from envserver.workers import user_code
+from envserver.workers.authoring.content import Result
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.toolset import Hosted, Toolset
 from envserver.workers.errors import ConfigError, RolloutFault
-from envserver.workers.plain import to_plain
-from envserver.workers.rollout import Rollout
-from envserver.workers.tools.content import Result
-from envserver.workers.tools.toolset import Placeable, Toolset
+from envserver.workers.serializable import to_serializable
 
 RESPOND = "respond"
 """A user's one method."""
@@ -46,15 +46,15 @@ class Method:
         takes_rollout = any(parameter.name == "rollout" for parameter in parameters)
         self.tool = Tool(name, (doc.description or "").strip(), schema, takes_rollout)
 
-    async def call(self, instance: Placeable, arguments: dict[str, Any], rollout: Rollout) -> Result:
+    async def call(self, instance: Hosted, arguments: dict[str, Any], rollout: Rollout) -> Result:
         """Whatever goes wrong is a result, except a fault and cancellation."""
         try:
             with user_code.Blame(_Raised, self.tool.name):  # the types' validators are the author's code too
                 return await self._call(instance, arguments, rollout)
         except _Raised as raised:
-            return Result.error(to_plain(raised.__cause__))
+            return Result.error(to_serializable(raised.__cause__))
 
-    async def _call(self, instance: Placeable, arguments: dict[str, Any], rollout: Rollout) -> Result:
+    async def _call(self, instance: Hosted, arguments: dict[str, Any], rollout: Rollout) -> Result:
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
@@ -71,7 +71,7 @@ class _Raised(RolloutFault):
     """Never leaves `Method.call`."""
 
 
-def methods_of(cls: type[Placeable]) -> dict[str, Method]:
+def methods_of(cls: type[Hosted]) -> dict[str, Method]:
     """In the order of their definition, so that every worker builds the same prompt."""
     names = [RESPOND] if not issubclass(cls, Toolset) else _public_methods(cls)
     methods = {}

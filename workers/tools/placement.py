@@ -5,19 +5,19 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from envserver.workers.authoring.config import Placing, ToolsConfig
+from envserver.workers.authoring.toolset import Hosted, Toolset
+from envserver.workers.authoring.user import User
 from envserver.workers.config import Choice
 from envserver.workers.errors import ConfigError
 from envserver.workers.options import nearest
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.tools.config import Placing, ToolsConfig
 from envserver.workers.tools.hosts import Host, LocalHost
 from envserver.workers.tools.methods import RESPOND
-from envserver.workers.tools.toolset import Placeable, Toolset
-from envserver.workers.user import User
 
 if TYPE_CHECKING:
+    from envserver.workers.authoring.taskset import Taskset
     from envserver.workers.harnesses.base import Harness
-    from envserver.workers.taskset import Taskset
 
 
 class Hosts:
@@ -75,8 +75,8 @@ class Hosts:
         settings = dict.fromkeys(known, ToolsConfig()) | settings
         return [(self._place(name, known.get(name), config), config) for name, config in settings.items()]
 
-    def _place(self, name: str, cls: type[Placeable] | None, placing: Placing) -> Host:
-        timeout = placing.timeout or (cls or Placeable).timeout
+    def _place(self, name: str, cls: type[Hosted] | None, placing: Placing) -> Host:
+        timeout = placing.timeout or (cls or Hosted).timeout
         if placing.url or cls is None:
             from envserver.workers.tools.remote import RemoteHost
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from yarl import URL
 
+from envserver.workers.authoring.config import Placing
+from envserver.workers.authoring.content import Image, Result
 from envserver.workers.errors import ConfigError, ToolServerError
 from envserver.workers.plugins import missing_extra
-from envserver.workers.tools.config import Placing
-from envserver.workers.tools.content import Image, Result
 from envserver.workers.tools.hosts import Call, Host
 from envserver.workers.tools.methods import Tool
 
@@ -25,7 +25,7 @@ except ImportError:
     raise missing_extra("a tool server's url", "mcp") from None
 
 if TYPE_CHECKING:
-    from envserver.workers.episode import Episode
+    from envserver.workers.harnesses.episode import Episode
 
 T = TypeVar("T")
 

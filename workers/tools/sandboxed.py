@@ -12,26 +12,26 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from envserver.workers import plugins
+from envserver.workers.authoring.content import Result
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.taskset import Task, Taskset
+from envserver.workers.authoring.toolset import Hosted
 from envserver.workers.config import Choice
 from envserver.workers.errors import ConfigError, RolloutFault, ToolServerError
 from envserver.workers.inference.calls import ContextOverflow
 from envserver.workers.inference.http import Http, HttpFailure
-from envserver.workers.plain import to_plain
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.rollout import Rollout
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.host_python import BASE_PYTHON
 from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.runtimes.process import Process
-from envserver.workers.taskset import Task, Taskset
+from envserver.workers.serializable import to_serializable
 from envserver.workers.tools import bundle, server
-from envserver.workers.tools.content import Result
 from envserver.workers.tools.hosts import Call, Host, has_setup_task
 from envserver.workers.tools.methods import methods_of
-from envserver.workers.tools.toolset import Placeable
 
 if TYPE_CHECKING:
-    from envserver.workers.episode import Episode
+    from envserver.workers.harnesses.episode import Episode
 
 _CODE = ".tool-server.zip"
 _PYTHONS = (sys.executable, str(BASE_PYTHON), "python3")  # the first that the sandbox has
@@ -47,7 +47,7 @@ _NO_LIMIT = 365 * 86400.0
 class SandboxedHost(Host):
     def __init__(
         self,
-        cls: type[Placeable],
+        cls: type[Hosted],
         taskset: Taskset[Any, Any],
         runtime: Choice,
         retries: RetryPolicy,
@@ -142,13 +142,13 @@ class _Server:
 def _view(rollout: Rollout) -> server.View:
     progress = rollout.turns, rollout.input_tokens, rollout.output_tokens, rollout.is_truncated
     return server.View(
-        rollout.id, to_plain(rollout.messages), rollout.reply, *progress, server.dump_state(rollout.state)
+        rollout.id, to_serializable(rollout.messages), rollout.reply, *progress, server.dump_state(rollout.state)
     )
 
 
-async def _exit_code(process: Process, patience: float) -> int | None:
+async def _exit_code(process: Process, timeout: float) -> int | None:
     with suppress(TimeoutError):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             return await process.wait()
     return None
 

@@ -16,10 +16,10 @@ from pydantic import BaseModel, create_model
 
 from envserver.protocol.output import Message
 from envserver.workers import user_code
-from envserver.workers.plain import to_plain
-from envserver.workers.rollout import Rollout
-from envserver.workers.state import InvalidState, StateGuard
-from envserver.workers.tools.content import Result
+from envserver.workers.authoring.content import Result
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.state import InvalidState, StateGuard
+from envserver.workers.serializable import to_serializable
 from envserver.workers.tools.methods import methods_of
 
 LISTENING = "envserver: listening on port "
@@ -104,7 +104,7 @@ class _Tenant:
             return Response(Result([]), timed_out=True)
         except InvalidState as refusal:
             return Response(Result.error(str(refusal)))
-        return Response(result, dump_state(self._rollout.state), to_plain(self._rollout.info))
+        return Response(result, dump_state(self._rollout.state), to_serializable(self._rollout.info))
 
     def _borrow(self, view: View) -> None:
         values = msgspec.structs.asdict(view)

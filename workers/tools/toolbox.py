@@ -8,10 +8,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from envserver.workers.authoring.content import Result
+from envserver.workers.authoring.state import InvalidState, StateGuard
 from envserver.workers.errors import InternalError, RolloutFault
 from envserver.workers.options import nearest
-from envserver.workers.state import InvalidState, StateGuard
-from envserver.workers.tools.content import Result
 from envserver.workers.user_code import Blame
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from envserver._broker.board import ToClient, ToWorker
+from envserver._broker.state import ToClient, ToWorker
 from envserver.protocol import framing
 from envserver.protocol import messages as wire
 from envserver.protocol.ledger import Ledger
@@ -177,7 +177,7 @@ class Delivery(RuleBasedStateMachine):
 
     @invariant()
     def nothing_ends_twice_or_wrongly(self):
-        self.scheduler.board.check()
+        self.scheduler.state.check()
         for name, endings in self.endings.items():
             assert len(endings) <= self.cancelled.get(name, 1)
             for ending in endings:
@@ -190,9 +190,9 @@ class Delivery(RuleBasedStateMachine):
         self.nothing_ends_twice_or_wrongly()
         wanted = self.requests.keys() - self.cancelled.keys()
         assert {name: len(self.endings[name]) for name in wanted} == Counter(wanted)
-        board = self.scheduler.board
-        assert not (board.callers or board.lanes or board.suspects or board.open or board.request_bytes)
-        assert sorted(board.workers) == sorted(worker.name for worker in self.workers)
+        state = self.scheduler.state
+        assert not (state.callers or state.lanes or state.suspects or state.open or state.request_bytes)
+        assert sorted(state.workers) == sorted(worker.name for worker in self.workers)
 
 
 TestDelivery = Delivery.TestCase

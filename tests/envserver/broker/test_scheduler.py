@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from envserver._broker.autoscale import Autoscaler
-from envserver._broker.board import Evict, ToClient, ToWorker
+from envserver._broker.state import Evict, ToClient, ToWorker
+from envserver._server.autoscale import Autoscaler
 from envserver.protocol import messages as wire
 from envserver.protocol.status import Outcome, Vitals
 from tests.support.scheduling import CATALOG, new_scheduler
@@ -13,7 +13,7 @@ from tests.support.scheduling import CATALOG, new_scheduler
 class Broker:
     def __init__(self, *capacities, **options):
         self.scheduler, self.digest = new_scheduler(**options)
-        self.board = self.scheduler.board
+        self.state = self.scheduler.state
         self.ids = Counter()
         self.joined = 0
         for capacity in capacities:
@@ -32,7 +32,7 @@ class Broker:
 
     def sent(self, kind=object):
         commands = self.scheduler.commands()
-        self.board.check()
+        self.state.check()
         return [command for command in commands if isinstance(getattr(command, "message", None), kind)]
 
     def finish(self, assigned, payload=b"", outcome=None, epoch=1):
@@ -40,7 +40,7 @@ class Broker:
         self.scheduler.from_worker(assigned.peer, finished, payload)
 
     def pulse(self, peer=b"w0", **vitals):
-        self.scheduler.from_worker(peer, wire.Pulse(1, 0, list(self.board.workers[peer].jobs), Vitals(**vitals)))
+        self.scheduler.from_worker(peer, wire.Pulse(1, 0, list(self.state.workers[peer].jobs), Vitals(**vitals)))
 
     def seconds(self, count):
         for _ in range(count):
@@ -53,7 +53,7 @@ def test_work_is_spread_and_stays_within_credits():
     assert Counter(command.peer for command in broker.sent(wire.Assign)) == {b"w0": 3, b"w1": 3}
     broker.ask(6)
     assert len(broker.sent(wire.Assign)) == 2
-    assert broker.board.queued == 4
+    assert broker.state.queued == 4
 
 
 def test_a_large_group_is_not_overtaken_for_ever_and_runs_whole():
@@ -67,7 +67,7 @@ def test_a_large_group_is_not_overtaken_for_ever_and_runs_whole():
             broker.finish(command)
         started = broker.sent(wire.Assign)
     assert len(started) == 1
-    assert broker.board.queued >= 45
+    assert broker.state.queued >= 45
 
 
 def test_clients_share_evenly_however_many_tasksets_and_requests_they_have():
@@ -136,14 +136,14 @@ def test_a_full_queue_still_admits_a_client_below_its_share():
     broker = Broker(1, max_queued=10)
     broker.ask(50, b"hog")
     broker.ask(50, b"late")
-    assert {peer: caller.open for peer, caller in broker.board.callers.items()} == {b"hog": 10, b"late": 5}
+    assert {peer: caller.open for peer, caller in broker.state.callers.items()} == {b"hog": 10, b"late": 5}
 
 
 def test_the_queue_is_bounded_in_bytes_and_in_clients():
     broker = Broker(1, max_queued_mb=1, max_clients=2)
     for client in (b"x", b"y", b"z"):
         broker.ask(20, client, payload=bytes(2**18))
-    assert {peer: caller.open for peer, caller in broker.board.callers.items()} == {b"x": 4, b"y": 2}
+    assert {peer: caller.open for peer, caller in broker.state.callers.items()} == {b"x": 4, b"y": 2}
 
 
 def test_a_client_that_does_not_acknowledge_gets_no_more_started():
@@ -171,10 +171,10 @@ def test_a_silent_client_loses_its_lease_but_not_to_the_brokers_own_stall():
     broker.ask(2)
     broker.sent()
     broker.scheduler.tick(3600)
-    assert broker.board.open == 2
+    assert broker.state.open == 2
     broker.seconds(4)
     assert broker.sent(wire.Abort)
-    assert not broker.board.callers
+    assert not broker.state.callers
 
 
 def test_results_of_an_older_attempt_or_epoch_are_fenced_off():
@@ -229,7 +229,7 @@ def test_a_worker_with_other_tasks_or_settings_is_refused():
     broker.join(1, replace(CATALOG, code="edited"))
     broker.join(1, digest="old")
     assert [command.message.code for command in broker.sent()] == ["tasks_differ", "tasks_differ", "stale_config"]
-    assert list(broker.board.workers) == [b"w0"]
+    assert list(broker.state.workers) == [b"w0"]
 
 
 def test_an_outage_pauses_dispatch():
@@ -288,12 +288,12 @@ def test_status_names_the_bottleneck(outcome, vitals, bottleneck, said):
 
 def test_the_pool_grows_under_pressure_but_not_in_an_outage_or_past_its_bounds():
     broker, autoscaler = Broker(2, 2), Autoscaler(1, 3, idle_wait=2)
-    assert [autoscaler.change(broker.board, 2, 1) for _ in range(3)] == [0, 0, -1]
-    assert {autoscaler.change(broker.board, 1, 1) for _ in range(9)} == {0}
+    assert [autoscaler.change(broker.state, 2, 1) for _ in range(3)] == [0, 0, -1]
+    assert {autoscaler.change(broker.state, 1, 1) for _ in range(9)} == {0}
     broker.ask(10)
     broker.sent()
-    assert [autoscaler.change(broker.board, 2, 1) for _ in range(2)] == [0, 1]
-    assert {autoscaler.change(broker.board, 3, 1) for _ in range(9)} == {0}
+    assert [autoscaler.change(broker.state, 2, 1) for _ in range(2)] == [0, 1]
+    assert {autoscaler.change(broker.state, 3, 1) for _ in range(9)} == {0}
     broker.pulse(b"w0", paused=True)
     broker.pulse(b"w1", paused=True)
-    assert {autoscaler.change(broker.board, 2, 1) for _ in range(9)} == {0}
+    assert {autoscaler.change(broker.state, 2, 1) for _ in range(9)} == {0}

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from envserver._cli.eval_plan import choose_examples
+from envserver._evaluation.plan import choose_examples
 from tests.envserver.cli.sums import ODD_VALUES
 from tests.support.engine import Fail, StandIn
 

@@ -3,9 +3,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from envserver._cli.eval_plan import remaining
-from envserver._cli.recorder import Recorder, to_line
-from envserver._cli.saved_run import Metadata, read_metadata, read_rows
+from envserver._evaluation.plan import remaining
+from envserver._evaluation.recorder import Recorder, to_line
+from envserver._evaluation.saved_run import Metadata, read_metadata, read_rows
 from envserver.protocol.catalog import Endpoint, TasksetInfo
 from envserver.protocol.messages import ServerInfo
 from envserver.protocol.output import Branch, RolloutOutput, RoutedExperts

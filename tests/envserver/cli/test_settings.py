@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from envserver._cli.commands import COMMANDS, load
-from envserver._cli.eval_settings import EMBEDDED_MAX_TOKENS, SamplingOptions
-from envserver._cli.fields import flags, resolve
-from envserver._cli.help import command_help
-from envserver._cli.settings import read_settings
+from envserver._cli.commands.eval_settings import EMBEDDED_MAX_TOKENS, SamplingOptions
+from envserver._cli.parsing.fields import flags, resolve
+from envserver._cli.parsing.help import command_help
+from envserver._cli.parsing.settings import read_settings
 from envserver.protocol.request import Sampling
 from envserver.workers.errors import ConfigError
 

@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 
-from envserver._cli.eval_plan import choose_examples
-from envserver._cli.summary import Row, Tally, summary_table
+from envserver._evaluation.plan import choose_examples
+from envserver._evaluation.summary import Row, Tally, summary_table
 from envserver.protocol.output import RolloutError
 
 

@@ -23,7 +23,7 @@ class Echo(Taskset[Task, TasksetConfig]):
 def validate(capsys, monkeypatch):
     monkeypatch.setattr("envserver.workers.logs.configure", lambda: None)
     # A second process cannot import a class that a test defines.
-    monkeypatch.setattr("envserver._cli.validate._check_repeatable", lambda *_: None)
+    monkeypatch.setattr("envserver._cli.commands.validate._check_repeatable", lambda *_: None)
     monkeypatch.setattr(sys, "path", [*sys.path])
 
     def run(taskset, *flags):

@@ -16,7 +16,7 @@ import zmq
 
 from tests.support import peers
 from tests.support.engine import Fail, Say, StandIn
-from tests.support.server import PATIENCE, Command, Serve, free_address, wait_for
+from tests.support.server import TIMEOUT, Command, Serve, free_address, wait_for
 
 HERE = Path(__file__).parent
 STRAIGHT, HANG = 0, 4
@@ -56,7 +56,7 @@ def stack():
 class Bare:
     def __init__(self, address):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
-        self.socket.rcvtimeo, self.socket.linger = PATIENCE * 1000, 0
+        self.socket.rcvtimeo, self.socket.linger = TIMEOUT * 1000, 0
         self.socket.connect(address)
 
     def __enter__(self):

@@ -1,6 +1,6 @@
 from array import array
 
-from envserver._gateway.trace import delta
+from envserver._verifiers.gateway.trace import delta
 from envserver.protocol.output import Branch, RolloutOutput, RoutedExperts, Turn, Usage
 
 USER, REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}

@@ -13,11 +13,11 @@ import pytest
 
 from envserver import ConfigError
 from envserver._cli import main
-from envserver.tasksets._code_grading import ProgramTask, find_program
-from envserver.tasksets._code_outputs import same_json, same_text
+from envserver.tasksets._code.grading import ProgramTask, find_program
+from envserver.tasksets._code.outputs import same_json, same_text
 from envserver.tasksets.code import Code, CodeConfig
 from envserver.tasksets.livecodebench import LiveCodeBench, LiveCodeBenchConfig
-from envserver.workers.runtimes import bubblewrap_host
+from envserver.workers.runtimes.bubblewrap import host as bubblewrap_host
 from tests.support.data import shared_data, shared_rows
 from tests.support.docker_image import base_image
 from tests.support.engine import Say, StandIn

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envserver import ConfigError, Rollout
-from envserver.tasksets._numbers import final_number
+from envserver.tasksets._answers.numbers import final_number
 from envserver.tasksets.gsm8k import GSM8K, GSM8KConfig, GSM8KTask
 from tests.support.data import shared_data, shared_rows
 from tests.support.engine import Say, StandIn

@@ -5,7 +5,7 @@ import pytest
 
 from envserver import ConfigError, Sandbox
 from envserver._cli import main
-from envserver.tasksets._harbor_format import Unsupported, read_settings
+from envserver.tasksets._harbor.format import Unsupported, read_settings
 from envserver.tasksets.harbor import Harbor, HarborConfig
 from envserver.tasksets.terminal_bench_2 import TerminalBench2, TerminalBenchConfig
 from tests.support.containers import check_rewards, play

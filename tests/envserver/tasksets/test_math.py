@@ -4,7 +4,7 @@ import re
 import pytest
 
 from envserver import Rollout
-from envserver.tasksets._replies import boxed
+from envserver.tasksets._shared.replies import boxed
 from envserver.tasksets.math import Math, MathConfig, MathTask
 from tests.support.data import shared_data, shared_rows
 from tests.support.engine import StandIn
@@ -12,7 +12,7 @@ from tests.support.rollouts import worker
 
 pytest.importorskip("math_verify", reason="needs the math extra")
 
-from envserver.tasksets._equivalence import is_correct
+from envserver.tasksets._answers.equivalence import is_correct
 
 
 def box(answer):

@@ -99,7 +99,7 @@ def test_nonsense_is_0_and_not_an_error(generator, answer):
 
 EVALUATING = [
     name
-    for name, (dataset, _) in importlib.import_module("envserver.tasksets._gym").DATASETS.items()
+    for name, (dataset, _) in importlib.import_module("envserver.tasksets._games.reasoning_gym").DATASETS.items()
     if re.search(r"\b(eval|exec|parse_expr|sympify)\(", inspect.getsource(dataset.score_answer))
 ]
 

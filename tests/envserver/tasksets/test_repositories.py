@@ -9,9 +9,9 @@ import pytest
 
 from envserver import ConfigError
 from envserver._cli import main
-from envserver.tasksets._harbor_sources import built_image
-from envserver.tasksets._repositories import ListedTestsTask, changed_files, files_after, listed_failures
-from envserver.tasksets._test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
+from envserver.tasksets._harbor.sources import built_image
+from envserver.tasksets._swe.repositories import ListedTestsTask, changed_files, files_after, listed_failures
+from envserver.tasksets._swe.test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
 from envserver.tasksets.swe_bench import SWEBench, SWEBenchConfig
 from tests.support.containers import check_rewards
 from tests.support.data import shared_data

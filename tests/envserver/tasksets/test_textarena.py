@@ -7,7 +7,7 @@ import nltk
 import pytest
 
 from envserver import ConfigError
-from envserver.tasksets import _arena
+from envserver.tasksets._games import arena as _arena
 from envserver.tasksets.textarena import _move
 from tests.support.engine import StandIn
 from tests.support.rollouts import worker

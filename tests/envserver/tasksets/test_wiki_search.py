@@ -4,7 +4,7 @@ import json
 import pytest
 
 from envserver import ConfigError, Rollout
-from envserver.tasksets._questions import Question, QuestionConfig, is_answered
+from envserver.tasksets._shared.questions import Question, QuestionConfig, is_answered
 from tests.support.engine import Say, StandIn
 from tests.support.rollouts import worker
 from tests.support.tools import play, results

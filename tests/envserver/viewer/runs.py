@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import msgspec
 
-from envserver._cli.recorder import to_line
-from envserver._cli.saved_run import METADATA, RESULTS, Metadata
+from envserver._evaluation.recorder import to_line
+from envserver._evaluation.saved_run import METADATA, RESULTS, Metadata
 from envserver.protocol.catalog import Endpoint
 from envserver.protocol.messages import ServerInfo
 from envserver.protocol.output import Branch, RolloutOutput

@@ -9,7 +9,7 @@ from urllib.error import HTTPError
 import psutil
 import pytest
 
-from envserver._cli.saved_run import METADATA, RESULTS
+from envserver._evaluation.saved_run import METADATA, RESULTS
 from tests.envserver.viewer.errands import MARKUP
 from tests.envserver.viewer.runs import append, branch, line, start, viewing, write_run
 from tests.support.embedded import write_tiny_model

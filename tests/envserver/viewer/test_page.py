@@ -15,14 +15,14 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 
 
 @pytest.fixture(scope="module")
 def browser():
     if not (path := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=OFFLINE) as running:
         yield running
 
@@ -32,7 +32,7 @@ def page(browser):
     """Fails the test on an exception in the page, a breach of its policy, or a request to anywhere else."""
     faults = []
     with browser.new_page(viewport={"width": 1440, "height": 900}, color_scheme="light") as tab:
-        tab.set_default_timeout(PATIENCE_MS)
+        tab.set_default_timeout(TIMEOUT_MS)
         tab.on("pageerror", lambda error: faults.append(error))
         tab.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         tab.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))

@@ -11,7 +11,7 @@ import pytest
 from envserver import ConfigError, DataConfig, tasks_from_rows
 from envserver.workers.config import RolloutConfig
 from envserver.workers.data import arrow, text
-from envserver.workers.environment import Environment
+from envserver.workers.running.environment import Environment
 
 PAIRS = [("Café, or\n“tea”?", "007"), ("Ten cubed?", "1,000")]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in PAIRS]

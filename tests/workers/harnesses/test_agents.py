@@ -8,10 +8,10 @@ import pytest
 
 from envserver import ConfigError, Task, metric
 from envserver.workers.runtimes.base import Sandbox
-from envserver.workers.runtimes.bubblewrap import BubblewrapConfig, BubblewrapRuntime
+from envserver.workers.runtimes.bubblewrap.runtime import BubblewrapConfig, BubblewrapRuntime
 from tests.support.agents import AGENTS, Agent, assert_exact, run_errand, shell_then
 from tests.support.engine import Say
-from tests.support.errand import PROMPT, SYSTEM_PROMPT, Errand, ErrandWithTools
+from tests.support.sample_taskset import PROMPT, SYSTEM_PROMPT, Errand, ErrandWithTools
 
 pytestmark = pytest.mark.timeout(1200)  # an agent's first use installs it
 

@@ -8,7 +8,7 @@ import pytest
 
 from envserver import ConfigError, Task
 from tests.support.agents import Agent, assert_exact, run_errand
-from tests.support.errand import SYSTEM_PROMPT, Errand, ErrandWithTools
+from tests.support.sample_taskset import SYSTEM_PROMPT, Errand, ErrandWithTools
 
 _CALL = """import json, os, urllib.request
 given = open(os.environ["PROMPT_FILE"]).read()

@@ -12,8 +12,8 @@ from envserver import ConfigError
 from envserver.workers import plugins
 from tests.support.agents import AGENTS, Agent, assert_exact, run_errand, shell_then
 from tests.support.engine import Say
-from tests.support.errand import WORD, Errand, ErrandWithTools, Oracle
 from tests.support.runtimes import CASES, every_runtime, open_pool
+from tests.support.sample_taskset import WORD, Errand, ErrandWithTools, Oracle
 from tests.support.tools import served
 
 PAGE = Path(__file__).parents[3] / "docs" / "compatibility.md"

@@ -293,7 +293,8 @@ def test_a_tokenizer_s_saved_truncation_is_ignored(tmp_path):
 
 
 def test_the_chat_client_imports_no_renderer_or_tokenizer():
-    script = "import sys, envserver.workers.lifecycle; print(*{'renderers', 'tokenizers', 'numpy'} & set(sys.modules))"
+    script = "import sys, envserver.workers.running.lifecycle; "
+    script += "print(*{'renderers', 'tokenizers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
 
 

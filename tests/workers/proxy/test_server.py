@@ -11,11 +11,11 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from envserver.workers.episode import ProxyAccess
 from envserver.workers.errors import InferenceError
+from envserver.workers.harnesses.episode import ProxyAccess
 from envserver.workers.proxy import relay
 from envserver.workers.proxy.server import MOST_OPEN_REQUESTS, Proxy
-from envserver.workers.session import RolloutStopped
+from envserver.workers.session.session import RolloutStopped
 from tests.support.agents import assert_exact
 from tests.support.conversations import through
 from tests.support.engine import Fail, Say, StandIn

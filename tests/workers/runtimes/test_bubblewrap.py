@@ -13,8 +13,8 @@ import pytest
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.runtimes import bubblewrap_host
 from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.runtimes.bubblewrap import host as bubblewrap_host
 from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.runtimes.shared_folder import shared_root
 from tests.support.runtimes import RuntimeCase, open_pool

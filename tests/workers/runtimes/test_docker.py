@@ -21,7 +21,7 @@ CASE = RuntimeCase("docker", docker_options)
 # Leaves one container running and one only created, and waits to be killed.
 OWNER = """
 import asyncio, sys
-from envserver.workers.runtimes import docker
+from envserver.workers.runtimes.docker import runtime as docker
 
 async def main():
     config = docker.DockerConfig(image=sys.argv[1], pull=False)

@@ -10,14 +10,14 @@ import socket
 
 import pytest
 
-from envserver.tasksets._processes import end_processes
+from envserver.tasksets._shared.processes import end_processes
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import remote
-from envserver.workers.runtimes import remote_wire as wire
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.labels import Label
 from envserver.workers.runtimes.reaper import collect
-from envserver.workers.runtimes.remote_link import GUEST_COMMAND, GUEST_SOURCE, Link, Stream
+from envserver.workers.runtimes.remote import base as remote
+from envserver.workers.runtimes.remote import wire
+from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GUEST_SOURCE, Link, Stream
 from tests.support.modal_fake import modal_service
 from tests.support.prime_service import prime_service
 from tests.support.remote_machine import IMAGE_WITHOUT_PYTHON
@@ -141,7 +141,7 @@ async def silence(runtime, monkeypatch):
     process = await runtime.background("sleep 100")
     with monkeypatch.context() as patch:
         patch.setattr(runtime._link, "_send", lambda data: None)
-        patch.setattr(remote, "_KILL_PATIENCE", 0.01)
+        patch.setattr(remote, "_KILL_TIMEOUT", 0.01)
         await process.kill()
     return process
 
@@ -157,7 +157,7 @@ async def test_a_silent_provider_is_a_fault_and_not_the_policys_time(pool, monke
     runtime = await pool.acquire(Sandbox())
     process = await silence(runtime, monkeypatch)
     monkeypatch.setattr(runtime, "_execute", lambda argv: asyncio.Event().wait())
-    monkeypatch.setattr(remote, "_RELINK_PATIENCE", 0.01)
+    monkeypatch.setattr(remote, "_RELINK_TIMEOUT", 0.01)
     for step in (process.wait, lambda: runtime.run("true")):
         with pytest.raises(SandboxError, match="did not answer"):
             await asyncio.wait_for(step(), 20)
@@ -167,8 +167,8 @@ async def test_a_provider_that_falls_silent_during_a_command_is_not_a_time_out(p
     runtime = await pool.acquire(Sandbox())
     monkeypatch.setattr(runtime._link, "_send", lambda data: None)
     monkeypatch.setattr(runtime, "_execute", lambda argv: asyncio.Event().wait())
-    monkeypatch.setattr(remote, "_KILL_PATIENCE", 0.01)
-    monkeypatch.setattr(remote, "_RELINK_PATIENCE", 0.01)
+    monkeypatch.setattr(remote, "_KILL_TIMEOUT", 0.01)
+    monkeypatch.setattr(remote, "_RELINK_TIMEOUT", 0.01)
     with pytest.raises(SandboxError, match="did not answer"):
         await runtime.run("true", timeout=0.05)
 

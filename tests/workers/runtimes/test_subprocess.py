@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import strays
 from envserver.workers.runtimes.base import Sandbox, WriteError
+from envserver.workers.runtimes.subprocess import cleanup as strays
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
 
 

@@ -3,7 +3,7 @@ import json
 from pydantic import PositiveInt
 
 from envserver.workers.harnesses.agents.installed import BinaryAgent
-from envserver.workers.harnesses.program import PATIENCE, Assignment, Launch, ProgramConfig
+from envserver.workers.harnesses.program import AGENT_TIMEOUT, Assignment, Launch, ProgramConfig
 
 _VARIABLES = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -17,7 +17,7 @@ _VARIABLES = {
     "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # a line that changes at the top of the prompt would fork the branch
     "ENABLE_TOOL_SEARCH": "false",
     "IS_SANDBOX": "1",  # otherwise root may not skip the permission prompts
-} | dict.fromkeys(("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "MCP_TOOL_TIMEOUT"), str(PATIENCE * 1000))
+} | dict.fromkeys(("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS", "MCP_TOOL_TIMEOUT"), str(AGENT_TIMEOUT * 1000))
 
 
 class ClaudeCodeConfig(ProgramConfig):

@@ -4,7 +4,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from envserver.workers.harnesses.agents.installed import BinaryAgent
-from envserver.workers.harnesses.program import PATIENCE, Assignment, Launch, ProgramConfig
+from envserver.workers.harnesses.program import AGENT_TIMEOUT, Assignment, Launch, ProgramConfig
 
 
 class CodexConfig(ProgramConfig):
@@ -45,7 +45,7 @@ class Codex(BinaryAgent[CodexConfig]):
         }
         if assignment.mcp_url:
             server = {"url": assignment.mcp_url, "bearer_token_env_var": "OPENAI_API_KEY", "required": True}
-            server |= {"startup_timeout_sec": PATIENCE, "tool_timeout_sec": PATIENCE}
+            server |= {"startup_timeout_sec": AGENT_TIMEOUT, "tool_timeout_sec": AGENT_TIMEOUT}
             settings |= {f"mcp_servers.task.{key}": value for key, value in server.items()}
         return settings
 

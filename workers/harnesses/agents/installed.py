@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from envserver.workers.errors import ConfigError
 from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, Interpreter, install
-from envserver.workers.harnesses.program import PATIENCE, Assignment, Launch, ProgramConfig, ProgramHarness
+from envserver.workers.harnesses.program import AGENT_TIMEOUT, Assignment, Launch, ProgramConfig, ProgramHarness
 
 _HERE = Path(__file__).parent
 _GAVE_UP = 75  # an exit code that Python itself never gives
@@ -67,7 +67,7 @@ class PythonAgent(ProgramHarness[PythonConfigT]):
         driver = await assignment.write("driver.py", _driver(self.name))
         python = [f"{root}/{PYTHON}", "-ISB", "-Xutf8", "-c", _BOOT, f"{root}/{PACKAGES}", driver, str(_GAVE_UP)]
         command = ["/bin/sh", "-c", _WITH_LIBRARIES, f"{root}/{LIBRARIES}", *python]
-        return Launch(command, json.dumps(job | {"patience": PATIENCE} | self.job(assignment)))
+        return Launch(command, json.dumps(job | {"timeout": AGENT_TIMEOUT} | self.job(assignment)))
 
     def gave_up(self, exit_code: int) -> bool:
         return exit_code == _GAVE_UP

@@ -2,7 +2,7 @@ import json
 
 from pydantic import PositiveInt
 
-from envserver.workers.harnesses.program import PATIENCE, Assignment, Launch, ProgramConfig, ProgramHarness
+from envserver.workers.harnesses.program import AGENT_TIMEOUT, Assignment, Launch, ProgramConfig, ProgramHarness
 
 _LONGEST_ARGUMENT = 4000
 
@@ -29,7 +29,7 @@ class KimiCode(ProgramHarness[KimiCodeConfig]):
             "KIMI_MODEL_NAME": assignment.model,
             "KIMI_MODEL_BASE_URL": f"{assignment.url}/v1",
             "KIMI_MODEL_API_KEY": assignment.secret,
-            "KIMI_MCP_TOOL_TIMEOUT_MS": str(PATIENCE * 1000),
+            "KIMI_MCP_TOOL_TIMEOUT_MS": str(AGENT_TIMEOUT * 1000),
         }
         if self.config.context_window:
             env["KIMI_MODEL_MAX_CONTEXT_SIZE"] = str(self.config.context_window)

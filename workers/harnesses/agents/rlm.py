@@ -3,8 +3,8 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from envserver.workers.episode import Episode
 from envserver.workers.harnesses.agents.installed import PythonAgent, PythonAgentConfig
+from envserver.workers.harnesses.episode import Episode
 from envserver.workers.harnesses.program import Assignment
 
 

@@ -12,7 +12,7 @@ def drive(job):
     from minisweagent.models.litellm_model import LitellmModel
 
     config = get_config_from_spec("mini.yaml")
-    config["model"]["model_kwargs"]["timeout"] = job["patience"]
+    config["model"]["model_kwargs"]["timeout"] = job["timeout"]
     model = LitellmModel(model_name=f"openai/{job['model']}", cost_tracking="ignore_errors", **config["model"])
     shell = LocalEnvironment(timeout=job["command_timeout"], **config["environment"])
     settings = config["agent"] | {"cost_limit": 0}

@@ -7,7 +7,7 @@ from pathlib import Path
 def drive(job):
     from rlm import RLM
 
-    client = {"model_name": job["model"], "timeout": job["patience"]}
+    client = {"model_name": job["model"], "timeout": job["timeout"]}
     client |= {"base_url": os.environ["OPENAI_BASE_URL"], "api_key": os.environ["OPENAI_API_KEY"]}
     agent = RLM(
         backend_kwargs=client,

@@ -48,7 +48,7 @@ async def run(job):
         model_info={"max_input_tokens": window, "input_cost_per_token": 0, "output_cost_per_token": 0}
         if window
         else None,
-        llm_call_kwargs={"timeout": job["patience"]},
+        llm_call_kwargs={"timeout": job["timeout"]},
     )
     await agent.setup(here := Here())
     try:

@@ -1,0 +1,252 @@
+"""Where every accepted request is: queued, running or done. Each move between those is one method."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from envserver.protocol import messages as wire
+from envserver.protocol.policy import PolicyState
+from envserver.protocol.status import Vitals
+
+
+class ToClient(Struct, frozen=True, gc=False):
+    peer: bytes
+    message: wire.ToClient
+    payload: bytes = b""
+
+
+class ToWorker(Struct, frozen=True, gc=False):
+    peer: bytes
+    message: wire.ToWorker
+    payload: bytes = b""
+
+
+class Evict(Struct, frozen=True, gc=False):
+    """The worker is written off, and its process is to be killed if it is ours."""
+
+    peer: bytes
+    reason: str
+
+
+Command = ToClient | ToWorker | Evict
+
+
+@dataclass(eq=False, slots=True)
+class Caller:
+    """A client, for as long as it has requests here."""
+
+    peer: bytes
+    jobs: dict[int, Job] = field(default_factory=dict)
+    open: int = 0
+    request_bytes: int = 0
+    result_bytes: int = 0
+    running: int = 0
+    running_by_taskset: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    last_served: int = 0
+    silent_for: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    peer: bytes
+    capacity: int
+    jobs: dict[int, Job] = field(default_factory=dict)
+    """By ticket."""
+    running: int = 0
+    vitals: Vitals = field(default_factory=Vitals)
+    silent_for: float = 0.0
+    unreachable_for: float | None = None
+    policy_seen: int = 0
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.vitals.paused or self.vitals.leaving) and self.unreachable_for is None
+
+    def fits(self, job: Job) -> bool:
+        """A group larger than a worker gets the worker to itself."""
+        return not self.running or self.running + job.run.n <= self.capacity
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    caller: Caller
+    run: wire.Run
+    payload: bytes
+    attempts: int = 0
+    worker: Worker | None = None
+    ticket: int = 0
+    ending: ToClient | None = None
+    """Its result or failure, kept until the client acknowledges it."""
+    sent_at: int = 0
+    """The state's mark when `ending` was last sent."""
+    deaths: int = 0
+    """Workers that died while running it."""
+    lone_deaths: int = 0
+    """Those of them that were running nothing else."""
+    company: int | None = None
+    """Set on a suspect: the most jobs that its worker may hold."""
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """The queue of one client, priority and taskset."""
+
+    caller: Caller
+    priority: int
+    taskset: str
+    jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
+    last_served: int = 0
+
+
+class BrokerState:
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.info: wire.ServerInfo | None = None
+        self.draining = False
+        self.policy = PolicyState()
+        self.commands: list[Command] = []
+        self.callers: dict[bytes, Caller] = {}
+        self.workers: dict[bytes, Worker] = {}
+        self.lanes: dict[tuple[bytes, int, str], Lane] = {}
+        self.suspects: OrderedDict[Job, None] = OrderedDict()
+        """Queued jobs that were on two or more workers as they died. They run apart from other work."""
+        self.last_ticket = 0
+        self.mark = 0
+        """Counts pongs. A client that has seen a later one than a result's, and still waits, has lost the result."""
+        # In rollouts:
+        self.queued = 0
+        self.running = 0
+        self.undelivered = 0
+        self.requeued = 0
+        self.request_bytes = 0
+
+    @property
+    def capacity(self) -> int:
+        return sum(worker.capacity for worker in self.workers.values())
+
+    @property
+    def open(self) -> int:
+        return self.queued + self.running + self.undelivered
+
+    def beat(self) -> wire.Beat:
+        return wire.Beat(self.epoch, self.last_ticket, self.policy)
+
+    def accept(self, peer: bytes, run: wire.Run, payload: bytes) -> None:
+        caller = self.callers.get(peer) or self.callers.setdefault(peer, Caller(peer))
+        job = caller.jobs[run.id] = Job(caller, run, payload)
+        caller.open += run.n
+        caller.request_bytes += len(payload)
+        self.request_bytes += len(payload)
+        self._enqueue(job)
+
+    def start(self, job: Job, worker: Worker) -> None:
+        self._dequeue(job)
+        self.last_ticket += 1
+        job.attempts += 1
+        job.worker, job.ticket = worker, self.last_ticket
+        worker.jobs[job.ticket] = job
+        self._count_running(job, worker, job.run.n)
+        job.caller.last_served = job.ticket
+        self.commands.append(
+            ToWorker(worker.peer, wire.Assign(self.epoch, job.ticket, job.attempts, job.run, self.policy), job.payload)
+        )
+
+    def requeue(self, job: Job) -> None:
+        self._stop(job)
+        self.requeued += job.run.n
+        self._enqueue(job).move_to_end(job, last=False)
+
+    def finish(self, job: Job, message: wire.Result | wire.Failed, payload: bytes = b"") -> None:
+        self._stop(job)
+        job.ending = ToClient(job.caller.peer, message, payload)
+        job.caller.result_bytes += len(payload)
+        self.undelivered += job.run.n
+        self.deliver(job)
+
+    def deliver(self, job: Job) -> None:
+        assert job.ending
+        job.sent_at = self.mark
+        self.commands.append(job.ending)
+
+    def forget(self, job: Job) -> None:
+        caller = job.caller
+        if job.ending:
+            caller.result_bytes -= len(job.ending.payload)
+            self.undelivered -= job.run.n
+        elif job.worker:
+            self.commands.append(ToWorker(job.worker.peer, wire.Abort(self.epoch, [job.ticket])))
+            self._stop(job)
+        else:
+            self._dequeue(job)
+        del caller.jobs[job.run.id]
+        caller.open -= job.run.n
+        caller.request_bytes -= len(job.payload)
+        self.request_bytes -= len(job.payload)
+        if not caller.jobs:
+            del self.callers[caller.peer]
+
+    def _enqueue(self, job: Job) -> OrderedDict[Job, None]:
+        self.queued += job.run.n
+        if job.company:
+            line = self.suspects
+        else:
+            key = job.caller.peer, job.run.priority, job.run.taskset
+            line = (self.lanes.get(key) or self.lanes.setdefault(key, Lane(job.caller, *key[1:]))).jobs
+        line[job] = None
+        return line
+
+    def _dequeue(self, job: Job) -> None:
+        self.queued -= job.run.n
+        if job.company:
+            del self.suspects[job]
+            return
+        key = job.caller.peer, job.run.priority, job.run.taskset
+        line = self.lanes[key].jobs
+        del line[job]
+        if not line:
+            del self.lanes[key]
+
+    def _stop(self, job: Job) -> None:
+        assert job.worker
+        del job.worker.jobs[job.ticket]
+        self._count_running(job, job.worker, -job.run.n)
+        job.worker = None
+
+    def _count_running(self, job: Job, worker: Worker, change: int) -> None:
+        self.running += change
+        worker.running += change
+        job.caller.running += change
+        job.caller.running_by_taskset[job.run.taskset] += change
+
+    def check(self) -> None:
+        """Asserts that each job is in exactly one place, and that every count is true."""
+        jobs = [job for caller in self.callers.values() for job in caller.jobs.values()]
+        queued = [*self.suspects, *(job for lane in self.lanes.values() for job in lane.jobs)]
+        running = [job for worker in self.workers.values() for job in worker.jobs.values()]
+        done = [job for job in jobs if job.ending]
+        assert Counter(jobs) == Counter(queued + running + done)
+        assert (self.queued, self.running, self.undelivered) == (_size(queued), _size(running), _size(done))
+        assert self.request_bytes == sum(len(job.payload) for job in jobs)
+        assert all(lane.jobs for lane in self.lanes.values())
+        assert not any(job.worker for job in queued + done)
+        for caller in self.callers.values():
+            own = list(caller.jobs.values())
+            assert caller.open == _size(own) > 0
+            assert (
+                caller.running == sum(caller.running_by_taskset.values()) == _size([job for job in own if job.worker])
+            )
+            assert caller.request_bytes == sum(len(job.payload) for job in own)
+            assert caller.result_bytes == sum(len(job.ending.payload) for job in own if job.ending)
+        for worker in self.workers.values():
+            assert worker.running == _size(list(worker.jobs.values()))
+            assert worker.running <= worker.capacity or len(worker.jobs) == 1
+            for ticket, job in worker.jobs.items():
+                assert job.worker is worker and job.ticket == ticket
+                assert len(worker.jobs) <= (job.company or len(worker.jobs))
+
+
+def _size(jobs: list[Job]) -> int:
+    return sum(job.run.n for job in jobs)

@@ -1,0 +1,129 @@
+"""The broker's answers to workers: joining, results, heartbeats, and what a worker's death means for its jobs."""
+
+from envserver._broker.config import ServeConfig
+from envserver._broker.state import BrokerState, Evict, ToWorker, Worker
+from envserver._broker.tally import Tally
+from envserver.protocol import messages as wire
+from envserver.protocol.catalog import Catalog
+from envserver.protocol.output import RolloutError
+from envserver.protocol.status import Outcome
+
+_NARROWING = 8
+"""After each further death, a suspect runs with this many times fewer others."""
+
+
+class WorkerHandler:
+    def __init__(self, state: BrokerState, tally: Tally, config: ServeConfig) -> None:
+        self._state = state
+        self._tally = tally
+        self._config = config
+        self._worker_config = config.for_workers().model_dump_json()
+        self._digest = wire.digest(self._worker_config)
+        self._code = ""
+
+    def receive(self, peer: bytes, message: wire.FromWorker, payload: bytes) -> None:
+        state, worker = self._state, self._state.workers.get(peer)
+        if isinstance(message, wire.Hello):
+            self._send(peer, wire.Welcome(self._worker_config, state.info.endpoint if state.info else None))
+        elif worker is None or message.epoch != state.epoch:
+            if isinstance(message, wire.Join) and message.epoch == state.epoch:
+                self._join(peer, message)
+            elif not isinstance(message, wire.Finished):
+                self._send(peer, wire.Rejoin(state.epoch))
+        else:
+            worker.silent_for, worker.unreachable_for = 0.0, None
+            if isinstance(message, wire.Finished):
+                self._finished(worker, message, payload)
+            elif isinstance(message, wire.Pulse):
+                self._reconcile(worker, message)
+
+    def unreachable(self, peer: bytes) -> None:
+        if (worker := self._state.workers.get(peer)) and worker.unreachable_for is None:
+            worker.unreachable_for = 0.0
+
+    def tick(self, elapsed: float) -> None:
+        options = self._config.worker
+        for worker in list(self._state.workers.values()):
+            worker.silent_for += elapsed
+            if worker.unreachable_for is not None:
+                worker.unreachable_for += elapsed
+            # The transport's own heartbeat takes the first half of dead_after to cut a silent connection.
+            if (worker.unreachable_for or 0) > options.dead_after / 2:
+                self._evict(worker, "its connection is gone")
+            elif worker.silent_for > options.wedged_after + 2 * wire.HEARTBEAT:
+                self._evict(worker, f"its event loop was blocked for {options.wedged_after:g} s")
+            else:
+                self._send(worker.peer, self._state.beat())
+
+    def lose(self, peer: bytes, reason: str) -> None:
+        """Requeues a worker's jobs. Any of them may have killed it, so only one that dies alone is blamed."""
+        state = self._state
+        if (worker := state.workers.pop(peer, None)) is None:
+            return
+        jobs = list(worker.jobs.values())
+        if jobs or not (worker.vitals.leaving or state.draining):
+            self._tally.workers_lost += 1
+        for job in reversed(jobs):
+            job.deaths += 1
+            job.lone_deaths += len(jobs) == 1
+            if job.lone_deaths >= self._config.broker.poison_limit:
+                message = f"{job.lone_deaths} workers died running this request alone; the last because {reason}"
+                state.finish(
+                    job, wire.Failed(job.run.id, job.attempts, RolloutError("WorkerLost", message, "delivery"))
+                )
+                self._tally.add(job.run.taskset, [Outcome(error="WorkerLost")] * job.run.n)
+                continue
+            if job.deaths >= 2:  # once is usually chance
+                job.company = max(1, len(jobs) // _NARROWING)
+            state.requeue(job)
+
+    def _evict(self, worker: Worker, reason: str) -> None:
+        self.lose(worker.peer, reason)
+        self._state.commands.append(Evict(worker.peer, reason))
+
+    def _join(self, peer: bytes, join: wire.Join) -> None:
+        state, catalog = self._state, join.catalog
+        if join.config_digest != self._digest:
+            self._send(peer, wire.Refused("stale_config", "the broker's configuration has changed"))
+        elif state.info and (difference := _difference(state.info, catalog)):
+            self._send(peer, wire.Refused("tasks_differ", difference))
+        elif state.info and catalog.code != self._code:
+            problem = "this worker's taskset code differs from the pool's; restart the server after an edit or upgrade"
+            self._send(peer, wire.Refused("tasks_differ", problem))
+        else:
+            self._code = catalog.code
+            most = self._config.broker.max_in_flight
+            state.info = state.info or wire.ServerInfo(wire.VERSION, catalog.tasksets, catalog.endpoint, most)
+            state.workers[peer] = Worker(peer, join.capacity)
+            self._send(peer, state.beat())
+
+    def _finished(self, worker: Worker, finished: wire.Finished, payload: bytes) -> None:
+        if job := worker.jobs.get(finished.ticket):  # otherwise cancelled, or an attempt that was written off
+            self._state.finish(job, wire.Result(job.run.id), payload)
+            self._tally.add(job.run.taskset, finished.outcomes)
+
+    def _reconcile(self, worker: Worker, pulse: wire.Pulse) -> None:
+        state, holding = self._state, set(pulse.holding)
+        worker.vitals, worker.policy_seen = pulse.vitals, pulse.policy_seen
+        for ticket, job in reversed(list(worker.jobs.items())):
+            if ticket <= pulse.seen and ticket not in holding:
+                state.requeue(job)
+        if unwanted := sorted(holding - worker.jobs.keys()):
+            self._send(worker.peer, wire.Abort(state.epoch, unwanted))
+        if worker.vitals.leaving and not worker.jobs:
+            self._send(worker.peer, wire.Stop())
+
+    def _send(self, peer: bytes, message: wire.ToWorker) -> None:
+        self._state.commands.append(ToWorker(peer, message))
+
+
+def _difference(pool: wire.ServerInfo, offered: Catalog) -> str | None:
+    for name in pool.tasksets | offered.tasksets:
+        ours, theirs = pool.tasksets.get(name), offered.tasksets.get(name)
+        if ours != theirs:
+            sizes = f"{theirs.size if theirs else 0} against {ours.size if ours else 0}"
+            return (
+                f"this worker's tasks for {name} differ from the pool's ({sizes}); "
+                "every worker needs the same data, and load_tasks must give the same tasks each time"
+            )
+    return None

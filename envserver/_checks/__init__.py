@@ -1,0 +1,1 @@
+"""The tests that `envserver check` puts an inference server through."""

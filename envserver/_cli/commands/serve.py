@@ -1,0 +1,20 @@
+"""`envserver serve`."""
+
+import gc
+
+import uvloop
+
+from envserver._broker.config import ServeConfig
+from envserver._cli.commands import Command
+
+
+async def _serve(config: ServeConfig) -> None:
+    from envserver._server.server import Server  # not needed for --help
+
+    async with Server(config) as server:
+        gc.freeze()  # modules live for ever, and frequent collections would keep walking the open requests
+        gc.set_threshold(20_000)
+        await server.run_until_signalled()
+
+
+COMMAND = Command(ServeConfig, lambda config: uvloop.run(_serve(config)), argument="taskset")

@@ -1,0 +1,48 @@
+"""`envserver view`."""
+
+import socket
+
+from aiohttp import web
+from pydantic import Field
+
+from envserver._broker.config import Folder
+from envserver._cli.commands import Command
+from envserver._evaluation.saved_run import read_metadata, run_folder
+from envserver._viewer.server import Viewer
+from envserver._viewer.tokens import find_tokenizer
+from envserver.workers.errors import ConfigError
+from envserver.workers.options import Options
+
+
+class ViewSettings(Options):
+    dir: Folder
+    """The --output folder of `envserver eval`. The run may still be going."""
+    port: int = Field(0, ge=0, le=65535)
+    """On loopback. 0 picks a free one."""
+    tokenizer: str | None = None
+    """A folder, or a hub id to download, for showing tokens as text. By default the run's, if it is on this machine."""
+
+
+def _run(settings: ViewSettings) -> None:
+    folder = run_folder(settings.dir)
+    metadata = read_metadata(folder)
+    with _listen(settings.port) as listener:
+        viewer = Viewer(folder, metadata, find_tokenizer(settings.tokenizer, metadata))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        web.run_app(
+            viewer.application(),
+            sock=listener,
+            access_log=None,
+            shutdown_timeout=1,
+            print=lambda _: print(url, flush=True),
+        )
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise ConfigError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from None
+
+
+COMMAND = Command(ViewSettings, _run, argument="dir")

@@ -1,0 +1,1 @@
+"""Plans an evaluation, sums it up, and saves and reads runs."""

@@ -1,0 +1,51 @@
+"""Which rollouts an evaluation still has to ask for."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from envserver._evaluation.summary import Row
+from envserver.protocol.output import RolloutOutput
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rollouts `first` to `first + n - 1` of each of these examples."""
+
+    examples: Sequence[int]
+    n: int
+    first: int = 0
+    groups: Mapping[int, str] = field(default_factory=dict)
+    """By example, the group that an earlier run began."""
+
+    def sampling(self, values: dict[str, Any]) -> dict[str, Any]:
+        return values if values["seed"] is None else values | {"seed": values["seed"] + self.first}
+
+    def adopt(self, output: RolloutOutput) -> RolloutOutput:
+        """Names a rollout as the earlier run would have."""
+        if group := self.groups.get(output.example_id):
+            return msgspec.structs.replace(output, group_id=group, rollout_id=f"{group}-{self.first}")
+        return output
+
+
+def choose_examples(size: int, count: int, seed: int | None) -> Sequence[int]:
+    """With a seed, a larger count gives the same examples and more."""
+    examples: Sequence[int] = range(size)
+    if seed is not None:
+        random.Random(seed).shuffle(examples := list(examples))
+    return examples if count == -1 else examples[:count]
+
+
+def remaining(examples: Sequence[int], n: int, done: Iterable[Row]) -> list[Batch]:
+    groups: dict[int, str] = {}
+    indices: defaultdict[int, set[str]] = defaultdict(set)
+    for row in done:
+        groups[row.example_id] = row.group_id
+        indices[row.example_id].add(row.rollout_id.rpartition("-")[2])
+    gaps = (Batch([e for e in groups if str(index) not in indices[e]], 1, index, groups) for index in range(n))
+    untouched = Batch([example for example in examples if example not in groups], n)
+    return [batch for batch in (*gaps, untouched) if batch.examples]

@@ -1,0 +1,150 @@
+"""Writes the folder of an evaluation, and picks it up again after a kill."""
+
+import fcntl
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from envserver._cli.commands.eval_settings import FREE_TO_CHANGE
+from envserver._cli.parsing.fields import spell
+from envserver._evaluation.saved_run import METADATA, RESULTS, Metadata, read_metadata, read_rows
+from envserver._evaluation.summary import Row, Summary
+from envserver.protocol.output import Branch, RolloutOutput
+from envserver.workers.errors import ConfigError
+from envserver.workers.serializable import to_serializable
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def to_line(output: RolloutOutput) -> bytes:
+    row = msgspec.structs.asdict(output) | {"error": output.error, "branches": list(map(_unpacked, output.branches))}
+    return msgspec.json.encode({name: _encoded(value) for name, value in row.items()}) + b"\n"
+
+
+def _unpacked(branch: Branch) -> dict[str, Any]:
+    fields = {field.encode_name: getattr(branch, field.name) for field in msgspec.structs.fields(Branch)}
+    present = {name: value for name, value in fields.items() if value is not None}
+    return present | {name: getattr(branch, name).tolist() for name in ("token_ids", "loss_mask", "logprobs")}
+
+
+def _encoded(value: Any) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(msgspec.json.encode(value))
+    except (TypeError, ValueError, RecursionError):  # msgpack carries more than JSON does, such as keys of any type
+        return msgspec.Raw(msgspec.json.encode(to_serializable(value)))
+
+
+class Recorder:
+    """Looks at the folder at once, so that a refusal is quick, and writes to it only from `begin`."""
+
+    def __init__(self, folder: Path, resume: bool, settings: dict[str, Any], closing: ExitStack) -> None:
+        self._folder = folder
+        self._closing = closing
+        self._earlier = self._find_earlier_run(resume)
+        if self._earlier:
+            self._refuse_changes(_decisive(self._earlier.settings), _decisive(settings))
+
+    def begin(self, metadata: Metadata, group_size: int) -> list[Row]:
+        """Returns the rows already there. Rollouts that were scored together count only if all `group_size` are."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._results = self._open_locked(self._folder / RESULTS)
+        if self._find_earlier_run(resume=bool(self._earlier)) != self._earlier:
+            raise ConfigError(f"another evaluation has written to {self._folder}")
+        if self._earlier:
+            self._refuse_changes(_served(self._earlier), _served(metadata))
+            metadata.started = self._earlier.started
+        self._metadata = metadata
+        self._write_metadata()
+        return self._keep_whole_rows(group_size)
+
+    def write(self, output: RolloutOutput) -> None:
+        self._results.write(to_line(output))
+        self._results.flush()
+
+    def finish(self, summary: Summary) -> None:
+        os.fsync(self._results.fileno())
+        self._metadata.summary, self._metadata.finished = summary, now()
+        self._write_metadata()
+
+    def _find_earlier_run(self, resume: bool) -> Metadata | None:
+        names = {path.name for path in self._folder.iterdir()} if self._folder.exists() else set()
+        if RESULTS in names and not (self._folder / RESULTS).stat().st_size:
+            names -= {RESULTS, f"{METADATA}.tmp"}  # all that a run leaves if it is killed as it begins
+        if names and not resume:
+            advice = "add --resume to finish its run, or " if METADATA in names else ""
+            raise ConfigError(f"{self._folder} is not empty; {advice}choose another --output")
+        return read_metadata(self._folder) if names else None
+
+    def _refuse_changes(self, before: dict[str, Any], after: dict[str, Any]) -> None:
+        # As text, since a plugin's option is 5 from a file and "5" from a flag.
+        changed = (name for name in before | after if str(before.get(name)) != str(after.get(name)))
+        if changes := "; ".join(f"{name} was {before.get(name)}, and is now {after.get(name)}" for name in changed):
+            raise ConfigError(f"cannot resume {self._folder}: {changes}")
+
+    def _open_locked(self, path: Path) -> BinaryIO:
+        file = self._closing.enter_context(path.open("ab"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"another evaluation is writing to {self._folder}") from None
+        return file
+
+    def _keep_whole_rows(self, group_size: int) -> list[Row]:
+        found = [(line.endswith(b"\n"), row) for line, row in read_rows(self._folder, Row)]
+        sizes = Counter(row.group_id for _, row in found if row)
+        kept = {row.rollout_id: row for _, row in found if row and sizes[row.group_id] >= group_size}
+        if len(kept) < len(found) or not all(ended for ended, _ in found):
+            self._rewrite_results(set(kept))
+        return list(kept.values())
+
+    def _rewrite_results(self, rollout_ids: set[str]) -> None:
+        draft = self._folder / f"{RESULTS}.tmp"
+        self._results = self._open_locked(draft)
+        self._results.truncate(0)
+        for line, row in read_rows(self._folder, Row):
+            if row and row.rollout_id in rollout_ids:
+                rollout_ids.remove(row.rollout_id)
+                self._results.write(line.rstrip() + b"\n")
+        _replace(self._results, draft, RESULTS)
+
+    def _write_metadata(self) -> None:
+        draft = self._folder / f"{METADATA}.tmp"
+        with draft.open("wb") as file:
+            file.write(
+                msgspec.json.format(msgspec.json.encode(to_serializable(msgspec.to_builtins(self._metadata)))) + b"\n"
+            )
+            _replace(file, draft, METADATA)
+
+
+def _replace(file: BinaryIO, draft: Path, name: str) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    draft.replace(draft.with_name(name))
+
+
+def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide what the results are, by flag."""
+    return dict(_leaves((), settings))
+
+
+def _leaves(key: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
+    if ".".join(key) in FREE_TO_CHANGE:
+        return
+    if not isinstance(value, dict):
+        yield f"--{spell(key).removesuffix('.name')}", value
+        return
+    for name, inner in value.items():
+        yield from _leaves((*key, name), inner)
+
+
+def _served(metadata: Metadata) -> dict[str, Any]:
+    taskset = msgspec.structs.asdict(metadata.server.tasksets[metadata.taskset])
+    return {"the model": metadata.model} | {f"the taskset's {name}": value for name, value in taskset.items()}

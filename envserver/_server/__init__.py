@@ -1,0 +1,1 @@
+"""The processes of `envserver serve` and `envserver worker`: start-up, the worker pool and signals."""

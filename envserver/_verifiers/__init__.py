@@ -1,0 +1,1 @@
+"""Compatibility with `verifiers`: runs its environments, and speaks its wire to prime-rl."""

@@ -1,0 +1,1 @@
+"""Runs a model's program against tests, for the code tasksets."""

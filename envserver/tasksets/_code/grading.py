@@ -1,0 +1,203 @@
+"""What the code tasksets share: finding the program in a reply, and running it on tests."""
+
+import asyncio
+import json
+import marshal
+import os
+import re
+import textwrap
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
+from envserver.tasksets._code.guest import OUT_OF_TIME
+from envserver.tasksets._code.outputs import same_json, same_text
+from envserver.tasksets._shared.processes import NO_TIMEOUT, end_processes
+from envserver.tasksets._shared.replies import AnswerConfig, conclusion
+
+ASK_FOR_A_BLOCK = "Give your final answer as one complete ```python code block. Use the standard library only."
+
+_MODULES = "string re datetime collections heapq bisect copy math random statistics itertools functools operator io sys"
+CONTEST_IMPORTS = "\n".join(
+    [
+        *(f"from {name} import *" for name in (*_MODULES.split(), "json", "builtins", "typing")),
+        *(f"import {name}" for name in (*_MODULES.split(), "json")),
+        "sys.setrecursionlimit(50000)",
+    ]
+)
+"""What LeetCode and LiveCodeBench give a program unasked."""
+
+_GUEST = Path(__file__).with_name("guest.py").read_text()
+_PYTHON = ("python3", "-I", "-S", "-X", "utf8")
+_FENCE = re.compile(r"""( *+)(`{3,}+|~{3,}+)\s*+([\w+#-]*+)(?: \w++="[^"]*+")*+\s*+""")
+_SLOWEST_MACHINE = 50
+"""A test is given up after this many times its limit on the clock, whatever it was waiting for."""
+
+
+@dataclass(frozen=True)
+class Test:
+    kind: Literal["stdin", "call", "check"]
+    input: str
+    """The standard input, a JSON array of arguments, or code that defines `check(candidate)`."""
+    output: str = ""
+    """The standard output, or the returned value as JSON."""
+    unwrapped: str | None = None
+    """Another returned value that passes."""
+
+
+class ProgramTask(Task):
+    function: str | None = None
+    """What the tests call, unless they use standard input."""
+    preamble: str = ""
+    """Code that runs before the program, in the same module."""
+
+
+class ProgramConfig(AnswerConfig):
+    test_timeout: PositiveInt = 10
+    """Seconds of CPU time for each test. It may also sleep that long."""
+    tolerance: NonNegativeFloat = 0
+    """The relative or absolute error allowed where the expected number has a decimal point."""
+    graded_at_once: PositiveInt | None = None
+    """Programs that each worker tests at once. By default, twice its host's cores."""
+
+
+TaskT = TypeVar("TaskT", bound=ProgramTask)
+ConfigT = TypeVar("ConfigT", bound=ProgramConfig)
+
+
+class ProgramTaskset(Taskset[TaskT, ConfigT]):
+    runtime = "sandbox"
+    sandbox = Sandbox(isolated=True)
+    _has_python = False
+
+    @abstractmethod
+    def tests(self, task: TaskT) -> Sequence[Test]:
+        """Runs in a thread."""
+
+    @cached_property
+    def _slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.config.graded_at_once or 2 * len(os.sched_getaffinity(0)))
+
+    @reward(timeout=NO_TIMEOUT)
+    async def passed(self, task: TaskT, rollout: Rollout) -> bool:
+        async with self._slots:
+            tests = await asyncio.to_thread(self.tests, task)
+            if not tests:
+                raise ValueError("the task has no tests")
+            program = await asyncio.to_thread(find_program, conclusion(rollout, self.config), task)
+            failure = await self._first_failure(await rollout.runtime(), task, program, tests) if program else "no code"
+        if failure:
+            rollout.info["failure"] = failure
+        return not failure
+
+    async def _first_failure(self, runtime: Runtime, task: TaskT, program: str, tests: Sequence[Test]) -> str | None:
+        if not self._has_python:  # asked before any program has run here, so the fault is not the policy's
+            trial = await runtime.run([*_PYTHON, "-c", "import ctypes, resource; (_ := 0)"], timeout=600)
+            if trial.exit_code:
+                raise RuntimeError(f"the sandbox needs python3, 3.8 or later: {trial.stderr[-200:]}")
+            self._has_python = True
+        for number, test in enumerate(tests, 1):
+            if failure := await self._failure(runtime, task, program, test):
+                return f"test {number} of {len(tests)}: {failure}"
+        return None
+
+    async def _failure(self, runtime: Runtime, task: TaskT, program: str, test: Test) -> str | None:
+        folder, seconds = f"{runtime.workdir}/{os.urandom(8).hex()}", self.config.test_timeout
+        request: dict[str, object] = {"kind": test.kind, "folder": folder, "seconds": seconds}
+        request |= {"program": program, "preamble": task.preamble, "function": task.function}
+        if test.kind != "check":
+            stdin = _sized(request | {"input": test.input.encode(errors="replace")})
+        elif await end_processes(runtime):  # a harness with a shell may have left one that waits for the check
+            stdin = _sized(request) + _sized(test.input)
+        else:
+            return "the sandbox is broken"
+        result = await runtime.run([*_PYTHON, "-c", _GUEST], stdin=stdin, timeout=seconds * _SLOWEST_MACHINE)
+        if result.timed_out or result.exit_code == OUT_OF_TIME:
+            return "out of time"
+        if result.exit_code:
+            last_line = result.stderr.strip().rpartition("\n")[2]
+            return f"exit code {result.exit_code} {last_line[:200]}".strip()
+        return None if test.kind == "check" or await self._is_right(runtime, folder, test) else "wrong output"
+
+    async def _is_right(self, runtime: Runtime, folder: str, test: Test) -> bool:
+        # The size shows in the reader's command line, so it says little about the expected output.
+        most = 1 << max(20, (8 * len(test.output)).bit_length())
+        try:
+            given = await runtime.read(f"{folder}/output", most)
+        except FileNotFoundError:
+            return False
+        if len(given) + len(test.input) > 2**20:  # a hundred such tests would fill the disk
+            await runtime.run(["rm", "-rf", folder], timeout=60)
+        same = same_text if test.kind == "stdin" else same_json
+        right = (same(given, out, self.config.tolerance) for out in (test.output, test.unwrapped) if out is not None)
+        return len(given) < most and await asyncio.to_thread(any, right)
+
+
+def find_program(text: str, task: ProgramTask) -> str:
+    """The last Python block, of those that define the task's function if any does. With no block, the whole text."""
+    bare = text.strip("\r\n").removeprefix("<answer>").removesuffix("</answer>")
+    blocks = _python_blocks(text) if "```" in text or "~~~python" in text else [bare]
+    defines = re.compile(rf"\bdef {re.escape(task.function or '')}\b")
+    program = ([block for block in blocks if task.function and defines.search(block)] or blocks or [""])[-1]
+    if not program.strip():
+        return ""
+    is_body = task.function and program.lstrip("\r\n")[0] in " \t" and not defines.search(program)
+    return f"{task.preamble}\n{program}" if is_body else _unindented(program)
+
+
+def _unindented(program: str) -> str:
+    """Only if it begins indented, since `dedent` also empties a string's lines of spaces."""
+    return textwrap.dedent(program) if program[0] in " \t" else program
+
+
+def _python_blocks(text: str) -> list[str]:
+    """Those marked as Python, or else the unmarked ones. A `>>>` session, or one never closed, is left out."""
+    blocks: list[tuple[str, str]] = []
+    opening: re.Match[str] | None = None
+    lines: list[str] = []
+    for line in text.split("\n"):
+        if opening is None:
+            start = max(0, line.find("```")) if line.lstrip()[:1] != "`" else 0  # it may follow a sentence
+            opening, lines = _FENCE.fullmatch(line, start), []
+        elif (last := _before_closing(line.removeprefix(opening[1]), opening[2])) is not None:
+            if not (code := "\n".join([*lines, last])).lstrip().startswith(">>>"):
+                blocks.append((opening[3].lower(), code))
+            opening = None
+        else:
+            lines.append(line.removeprefix(opening[1]))
+    marked = [code for language, code in blocks if language in ("py", "python", "python3")]
+    return marked or [code for language, code in blocks if not language]
+
+
+def _before_closing(line: str, fence: str) -> str | None:
+    """The code that shares a line with the closing fence. None if the line closes nothing."""
+    code, found, rest = line.partition(fence)
+    rest = rest.lstrip(fence[0])
+    if not code.strip():
+        return "" if found and not rest[:1].isalnum() else None
+    return code if found and fence[0] == "`" and not rest.strip() else None
+
+
+def json_arguments(lines: str) -> str:
+    """A JSON array of the arguments that are given one on each line."""
+    return "[" + ",".join(line for line in lines.split("\n") if line.strip()) + "]"
+
+
+def json_column(row: Row, column: str) -> Any:
+    """A value that a data set may hold as it is, or as JSON text."""
+    value = row[column]
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"column {column!r} is not JSON: {error}") from None
+
+
+def _sized(value: Any) -> bytes:
+    data = marshal.dumps(value, 4)
+    return len(data).to_bytes(8) + data

@@ -1,0 +1,1 @@
+"""Helpers of the game and puzzle tasksets."""

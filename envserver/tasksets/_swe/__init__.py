@@ -1,0 +1,1 @@
+"""Prepares repositories and reads test logs, for the SWE tasksets."""

@@ -1,0 +1,45 @@
+"""The model's seat, taken by a taskset's own solution."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from envserver.protocol.output import Message
+from envserver.workers.authoring.rollout import Rollout
+
+
+class Player:
+    """What `Taskset.solve` plays with. `solve` is stopped when the rollout ends, so its last `say` does not return."""
+
+    def __init__(self, rollout: Rollout, messages: list[Message]) -> None:
+        self.rollout = rollout
+        self.messages = messages
+        """What the model would read now."""
+        self._replies: asyncio.Queue[Message] = asyncio.Queue()
+        self._prompts: asyncio.Queue[list[Message]] = asyncio.Queue()
+
+    async def say(self, text: str) -> str:
+        """Replies as the model would, and returns what the user says next."""
+        return await self._send({"role": "assistant", "content": text})
+
+    async def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> str:
+        """Calls a tool as the model would, and returns the text of its result."""
+        function = {"name": tool, "arguments": msgspec.json.encode(arguments or {}).decode()}
+        call = {"id": f"call-{len(self.messages)}", "type": "function", "function": function}
+        return await self._send({"role": "assistant", "content": "", "tool_calls": [call]})
+
+    async def _send(self, reply: Message) -> str:
+        self._replies.put_nowait(reply)
+        self.messages = await self._prompts.get()
+        last_reply = max((at for at, said in enumerate(self.messages) if said["role"] == "assistant"), default=-1)
+        return "\n".join(text for said in self.messages[last_reply + 1 :] if (text := _text(said)))
+
+
+Script = Callable[[Player], Awaitable[None]]
+
+
+def _text(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)

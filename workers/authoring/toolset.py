@@ -1,0 +1,42 @@
+"""The authoring API for what answers the policy: tools, and the base that they share with users."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+from typing_extensions import TypeVar
+
+if TYPE_CHECKING:
+    from envserver.workers.authoring.config import Placement
+    from envserver.workers.authoring.rollout import Rollout
+    from envserver.workers.runtimes.base import Sandbox
+
+ConfigT = TypeVar("ConfigT", default=Any)
+
+
+class Hosted(Generic[ConfigT]):
+    """Code that the operator may run in any of several places. Its methods are plain or async."""
+
+    placement: ClassVar[Placement] = "beside"
+    """Where it runs, unless the operator says otherwise."""
+    sandbox: ClassVar[Sandbox | None] = None
+    """What it needs when it has a runtime of its own."""
+    timeout: ClassVar[float | None] = 300
+    """Seconds for one call, unless the operator says otherwise."""
+
+    def __init__(self, config: ConfigT) -> None:
+        self.config = config
+
+    def setup(self) -> Any:
+        """Runs once in each process. Every rollout there sees what it sets on `self`."""
+
+    def setup_task(self, task: Any, rollout: Rollout) -> Any:
+        """Runs for each rollout, on that rollout's own shallow copy of `self`. A shared one cannot have it."""
+
+
+class Toolset(Hosted[ConfigT]):
+    """Each public method is a tool, described by its signature and docstring.
+
+    A parameter named `rollout` is filled in, and hidden from the model. Calls that take it run one at a time, in the
+    model's order; the others run in parallel.
+    """

@@ -1,0 +1,212 @@
+"""A worker's side of its link to the broker: takes assignments, returns results, and says what it holds."""
+
+import asyncio
+import contextlib
+import signal
+from functools import lru_cache
+
+import msgspec
+import structlog
+
+from envserver.protocol import framing
+from envserver.protocol import messages as wire
+from envserver.protocol.catalog import Catalog
+from envserver.protocol.dialer import Dialer
+from envserver.protocol.errors import EnvServerError, RequestError
+from envserver.protocol.keys import KeyFile
+from envserver.protocol.output import RolloutError, RolloutOutput
+from envserver.protocol.policy import PolicyState
+from envserver.protocol.request import RunSpec
+from envserver.protocol.status import Outcome
+from envserver.workers import user_code
+from envserver.workers.errors import InternalError, RolloutFault
+from envserver.workers.process.gc_timer import GcTimer
+from envserver.workers.process.parent_link import ParentLink, exit_unless_called_again
+from envserver.workers.process.vitals import VitalsMeter
+from envserver.workers.running.environment import Environment
+from envserver.workers.running.lifecycle import SELF_CANCELLED, Job, as_error, encode_outputs, run_job
+from envserver.workers.running.services import Services
+
+log = structlog.get_logger()
+
+_STUCK_THREAD_LIMIT = 10.0
+_LONELY_BEATS = 5
+"""A worker that is leaving, and holds nothing, waits this many heartbeats for the broker's `Stop`, and then goes."""
+
+_spec_decoder = msgspec.msgpack.Decoder(RunSpec)
+
+
+class BrokerLink:
+    def __init__(
+        self, environments: dict[str, Environment], services: Services, config_digest: str, lifeline: ParentLink
+    ) -> None:
+        self._environments = environments
+        self._services = services
+        self._config_digest = config_digest
+        self._lifeline = lifeline
+        self._options = services.config.worker
+        self._gate = services.inference.gate
+        self._meter = VitalsMeter()
+        self._sweeper = GcTimer()
+        self._loop = asyncio.get_running_loop()
+        self._stopped: asyncio.Future[None] = self._loop.create_future()
+        self._jobs: dict[int, asyncio.Task[None]] = {}
+        self._cancelled: set[asyncio.Task[None]] = set()
+        self._epoch = 0
+        self._seen = 0
+        self._joined = False
+        self._leaving = False
+        self._has_served = False
+
+    async def serve(self, name: str, address: str, key: KeyFile | None) -> None:
+        self._dialer: Dialer[wire.ToWorker] = Dialer(
+            address, key, wire.ToWorker, self._receive, self._pulse, self._stop, name.encode()
+        )
+        self._lifeline.on_cut = lambda: self._loop.call_soon_threadsafe(self._stop)
+        self._loop.add_signal_handler(signal.SIGTERM, self._leave, "it was asked to")
+        self._services.inference.replicas.on_change = self._gate.on_drained = self._pulse
+        chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._meter.watch_loop())]
+        try:
+            await self._stopped
+        finally:
+            for chore in chores:
+                chore.cancel()
+            self._dialer.close(linger=0.5)
+            self._abort(list(self._jobs))
+            if self._cancelled:
+                await asyncio.wait(self._cancelled)
+
+    def _receive(self, message: wire.ToWorker, payload: bytes) -> None:
+        match message:
+            case wire.Assign() if message.epoch == self._epoch and message.ticket not in self._jobs:
+                self._obey(message.policy)
+                self._jobs[message.ticket] = self._loop.create_task(self._work(message, payload))
+            case wire.Abort() if message.epoch == self._epoch:
+                self._abort(message.tickets)
+            case wire.Beat() if message.epoch == self._epoch:
+                self._seen = message.last_ticket
+                self._obey(message.policy)
+                if not self._joined:
+                    self._joined = True
+                    self._lifeline.report_ready()
+            case wire.Rejoin():
+                self._join(message.epoch)
+            case wire.Stop() | wire.Refused(code="stale_config"):  # the pool starts a fresh worker, if it wants one
+                self._stop()
+            case wire.Refused():
+                self._stop(RequestError(message.code, message.message))
+
+    def _obey(self, policy: PolicyState) -> None:
+        if policy.revision > self._gate.policy.revision:
+            self._gate.obey(policy)
+            self._loop.call_soon(self._pulse)  # the trainer is waiting to hear it
+
+    def _join(self, epoch: int) -> None:
+        if self._leaving:
+            self._stop()
+            return
+        if epoch != self._epoch:
+            self._abort(list(self._jobs))
+            self._epoch, self._seen = epoch, 0
+            self._gate.obey(PolicyState())
+        tasksets = {name: environment.info for name, environment in self._environments.items()}
+        code = wire.digest("".join(environment.source for environment in self._environments.values()))
+        catalog = Catalog(tasksets, self._services.inference.endpoint, code)
+        self._dialer.send(wire.Join(epoch, self._options.concurrency, catalog, self._config_digest))
+
+    async def _work(self, assign: wire.Assign, payload: bytes) -> None:
+        run = assign.run
+        try:
+            with user_code.Blame(InternalError, "envserver"):
+                outputs = await self._outputs(assign, payload)
+                result = encode_outputs(outputs)
+        except RolloutFault as fault:
+            log.exception("a request failed inside envserver")
+            outputs = run.failed_outputs(assign.attempt, as_error(fault, "delivery"))
+            result = encode_outputs(outputs)
+        except asyncio.CancelledError:
+            if self._jobs.get(assign.ticket) is not asyncio.current_task():
+                raise
+            outputs = run.failed_outputs(assign.attempt, as_error(SELF_CANCELLED, "run"))
+            result = encode_outputs(outputs)
+        if self._jobs.get(assign.ticket) is asyncio.current_task():  # it was not aborted meanwhile
+            del self._jobs[assign.ticket]
+            self._has_served = True
+            if any(output.errors for output in outputs):
+                self._sweeper.soon()
+            self._dialer.send(wire.Finished(assign.epoch, assign.ticket, [_outcome(out) for out in outputs]), result)
+
+    async def _outputs(self, assign: wire.Assign, payload: bytes) -> list[RolloutOutput]:
+        run = assign.run
+        try:
+            spec = _read_spec(payload) if run.inline else _read_shared_spec(payload)
+            if run.inline != (spec.task is not None):
+                raise RequestError("malformed", "a request carries a task if, and only if, it is marked inline")
+        except RequestError as error:
+            return run.failed_outputs(assign.attempt, RolloutError("InvalidRequest", error.message, "request"))
+        return await run_job(Job(run, spec, assign.attempt, self._environments[run.taskset], self._services))
+
+    def _abort(self, tickets: list[int]) -> None:
+        for ticket in tickets:
+            if task := self._jobs.pop(ticket, None):
+                task.cancel()
+                self._sweeper.soon()
+                self._cancelled.add(task)  # it may have a sandbox to destroy
+                task.add_done_callback(self._cancelled.discard)
+
+    async def _beat(self) -> None:
+        idle_beats = 0
+        while idle_beats < _LONELY_BEATS:
+            exit_unless_called_again(self._options.wedged_after + wire.HEARTBEAT)
+            await asyncio.sleep(wire.HEARTBEAT)
+            self._pulse()
+            idle_beats = idle_beats + 1 if self._leaving and not self._jobs else 0
+        self._stop()
+
+    def _pulse(self) -> None:
+        vitals, gate = self._meter.read(), self._gate
+        most_memory = self._options.max_memory_mb
+        # A worker that has done nothing yet stays, or too low a limit would keep all work from starting.
+        if most_memory and vitals.memory_mb > most_memory and self._has_served:
+            self._leave(f"it uses {vitals.memory_mb:.0f} MB")
+        if user_code.longest_stuck() > _STUCK_THREAD_LIMIT:
+            self._leave("a thread of a taskset's code cannot be stopped")
+        vitals.model_calls, vitals.leaving = gate.calls_open, self._leaving
+        vitals.paused = self._services.inference.replicas.holding
+        self._dialer.send(wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, gate.policy.revision))
+
+    def _leave(self, reason: str) -> None:
+        if not self._leaving:
+            log.info("this worker finishes its rollouts and leaves", reason=reason)
+            self._leaving = True
+            self._lifeline.report_leaving()
+            self._loop.call_soon(self._pulse)
+
+    def _stop(self, error: EnvServerError | None = None) -> None:
+        with contextlib.suppress(asyncio.InvalidStateError):
+            self._stopped.set_exception(error) if error else self._stopped.set_result(None)
+
+
+def _read_spec(payload: bytes) -> RunSpec:
+    spec: RunSpec = framing.decode(_spec_decoder, payload, "payload")
+    framing.check_nesting([spec.task, spec.sampling.extra_body], "payload")
+    return spec
+
+
+_read_shared_spec = lru_cache(maxsize=8)(_read_spec)
+"""Every request of one call has the same payload."""
+
+
+def _outcome(output: RolloutOutput) -> Outcome:
+    timing, error = output.timing, output.error
+    return Outcome(
+        output.reward,
+        error.type if error else None,
+        output.is_truncated,
+        sum(turn.usage.completion_tokens for turn in output.trajectory),
+        timing.setup,
+        timing.model,
+        max(0.0, timing.run - timing.model),
+        timing.finalize,
+        timing.score,
+    )

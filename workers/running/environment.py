@@ -1,0 +1,174 @@
+"""One loaded Taskset x Harness x Runtime, checked to work together."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from pydantic import ValidationError
+
+from envserver.protocol.catalog import TasksetInfo
+from envserver.workers import plugins
+from envserver.workers.authoring.decorators import marked
+from envserver.workers.authoring.state import State
+from envserver.workers.authoring.taskset import Task, Taskset, TasksetConfig
+from envserver.workers.config import Choice, RolloutConfig, TasksetChoice
+from envserver.workers.errors import ConfigError, InvalidTask, TasksetError
+from envserver.workers.harnesses.base import Harness, HarnessConfig
+from envserver.workers.options import describe, nearest
+from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.runtimes.pool import RuntimePool
+from envserver.workers.scoring.rubric import Rubric
+from envserver.workers.serializable import to_serializable
+from envserver.workers.user_code import Blame, explain
+
+if TYPE_CHECKING:
+    from envserver.workers.tools.placement import Hosts
+
+_SAMPLED_TASKS = 16
+"""How many tasks of a lazy sequence start-up looks at."""
+
+
+class Environment:
+    def __init__(self, name: str, choice: TasksetChoice, config: RolloutConfig) -> None:
+        self.name = name
+        try:
+            self._load_taskset(choice, config)
+            self._load_harness_and_runtime(choice, config)
+        except ConfigError as error:
+            raise ConfigError(f"taskset {name}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"taskset {name} failed to load: {explain(error)}") from error
+
+    def _load_taskset(self, choice: TasksetChoice, config: RolloutConfig) -> None:
+        cls = plugins.find("taskset", choice.name, Taskset)  # type: ignore[type-abstract]
+        options = plugins.type_argument(cls, TasksetConfig).parse(choice.options, "taskset")
+        self.source = _source(cls)
+        self.taskset: Taskset[Any, Any] = cls(options)
+        self.rubric = Rubric(self.taskset, config.timeout.score)
+        if not self.rubric.has_rewards:
+            raise ConfigError(f"{cls.__name__} has no @reward method")
+        self.stops = marked(self.taskset, "stop")
+        self.has_setup = cls.setup is not Taskset.setup
+        self.has_finalize = cls.finalize is not Taskset.finalize
+        _check_state(cls.state)
+        self._sandbox = self.taskset.sandbox or Sandbox()
+        self._task_type = plugins.type_argument(cls, Task)
+        self._load_tasks(self.taskset.load_tasks(), options.limit)
+
+    def _load_tasks(self, loaded: Iterable[Task], limit: int | None) -> None:
+        self._tasks = loaded if isinstance(loaded, Sequence) else list(islice(loaded, limit))
+        self.size = len(self._tasks) if limit is None else min(limit, len(self._tasks))
+        step = 1 if isinstance(self._tasks, list | tuple) else max(1, self.size // _SAMPLED_TASKS)
+        digest = hashlib.sha256(f"{self.size}{getattr(loaded, 'fingerprint', '')}".encode())
+        kinds: dict[Sandbox, Sandbox] = {}
+        for index in range(0, self.size, step):
+            task = self._tasks[index]
+            if not isinstance(task, self._task_type):
+                raise ConfigError(f"load_tasks gave a {type(task).__name__}, not a {self._task_type.__name__}")
+            digest.update(msgspec.msgpack.encode(to_serializable(vars(task))))
+            if task.sandbox:
+                # Checking a sandbox may pull its image, so of those that differ only in that, one stands for all.
+                kind = task.sandbox.model_copy(update={"image": task.sandbox.image and "any"})
+                kinds.setdefault(kind, self.sandbox_for(task))
+        self._sandboxes = list(kinds.values())
+        self._fingerprint = digest.hexdigest()[:16]
+
+    def _load_harness_and_runtime(self, choice: TasksetChoice, config: RolloutConfig) -> None:
+        harness, runtime = choice.harness or config.harness, choice.runtime or config.runtime
+        self._harness_name = harness.name or self.taskset.harness
+        cls = plugins.find("harness", self._harness_name, Harness)  # type: ignore[type-abstract]
+        self.harness: Harness[Any] = cls(plugins.type_argument(cls, HarnessConfig).parse(harness.options, "harness"))
+        self.runtimes = RuntimePool(runtime.name or self.taskset.runtime, runtime.options, config.retries.runtime)
+        self._shares_one_sandbox = not self._sandboxes and bool(self.taskset.sandbox or cls.uses_runtime)
+        for sandbox in [self._sandbox] if self._shares_one_sandbox else self._sandboxes:
+            if cls.uses_proxy and self.runtimes.config.resolve(sandbox).network == "none":
+                raise ConfigError(
+                    f"the {self._harness_name} harness cannot reach the model with network 'none'; use 'proxy'"
+                )
+            self.runtimes.check(sandbox)
+        self.hosts = self._place_tools_and_user(runtime.model_copy(update={"name": self.runtimes.name}), config)
+
+    def _place_tools_and_user(self, runtime: Choice, config: RolloutConfig) -> Hosts | None:
+        taskset, harness = self.taskset, self.harness
+        has_tools = bool(taskset.toolsets or taskset.config.tools or harness.toolsets)
+        has_user = bool(taskset.user or taskset.config.user.url)
+        if has_tools and harness.tool_access == "none":
+            raise ConfigError(
+                f"it has tools, and the {self._harness_name} harness cannot call any; try --harness default"
+            )
+        if has_user and not harness.supports_user:
+            raise ConfigError(
+                f"it has a user, and the {self._harness_name} harness cannot talk to one; try --harness default"
+            )
+        if not has_user and taskset.config.user.model_fields_set:
+            raise ConfigError("it has no user, so --taskset.user sets nothing")
+        if not has_tools and not has_user:
+            return None
+        if has_tools and harness.tool_access == "mcp":
+            import envserver.workers.tools.mcp_route  # noqa: F401  (a second's import, kept off the running loop)
+        from envserver.workers.tools.placement import Hosts
+
+        return Hosts(taskset, harness, runtime, config.retries.runtime)
+
+    @property
+    def info(self) -> TasksetInfo:
+        groups = self.rubric.scores_groups
+        return TasksetInfo(self.size, groups, self._harness_name, self.runtimes.name, self._fingerprint)
+
+    async def start(self) -> None:
+        await self.harness.prepare()
+        if self._shares_one_sandbox or self._sandboxes:
+            await self.runtimes.start(next(iter(self._sandboxes), self._sandbox))
+        if self.hosts:
+            await self.hosts.start()
+
+    async def close(self) -> None:
+        if self.hosts:
+            await self.hosts.close()
+        await self.runtimes.close()
+
+    def sandbox_for(self, task: Task) -> Sandbox:
+        """A task, an inline one too, can ask for other limits, but cannot waive its taskset's isolation."""
+        if task.sandbox and self._sandbox.isolated and not task.sandbox.isolated:
+            return task.sandbox.model_copy(update={"isolated": True})
+        return task.sandbox or self._sandbox
+
+    def check_columns(self, names: list[str]) -> None:
+        if state := self.taskset.state:
+            known = state.model_fields.keys() | state.model_computed_fields.keys()
+            for name in set(names) - known:
+                raise InvalidTask(f"{state.__name__} has no column {name!r}; {nearest(name, known)}", retryable=False)
+
+    def task(self, example_id: int, inline: dict[str, Any] | None) -> Task:
+        if inline is None:
+            with Blame(TasksetError, f"loading task {example_id}"):
+                return self._tasks[example_id]
+        with Blame(InvalidTask, "checking the task"):
+            try:
+                return self._task_type.model_validate(inline)
+            except ValidationError as error:
+                raise InvalidTask(describe(error), retryable=False) from None
+
+
+def _source(cls: type) -> str:
+    """So that a worker that restarts after an edit does not score by other rules than its neighbours."""
+    bases = [base for base in cls.__mro__ if issubclass(base, Taskset)]
+    files = dict.fromkeys(getattr(sys.modules.get(base.__module__), "__file__", None) for base in bases)
+    return "".join(Path(file).read_text("latin-1") for file in files if file and Path(file).is_file())
+
+
+def _check_state(state: type[State] | None) -> None:
+    if state is None:
+        return
+    if not (isinstance(state, type) and issubclass(state, State)):
+        raise ConfigError("`state` must be a State class, as in `state = MyState`")
+    try:
+        state()
+    except ValidationError as error:
+        raise ConfigError(f"every field of {state.__name__} needs a valid default ({describe(error)})") from None

@@ -1,0 +1,1 @@
+"""The `sandbox` runtime, which isolates commands with bubblewrap."""

@@ -1,0 +1,57 @@
+"""How bubblewrap is called on this host, and why it may not work here."""
+
+import functools
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from envserver.workers.runtimes.bubblewrap import layout, seccomp
+from envserver.workers.runtimes.host_python import BASE_PYTHON
+from envserver.workers.runtimes.shared_folder import shared_root
+
+_NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
+_LIFE = "--as-pid-1 --die-with-parent --new-session --chdir /"
+_INIT_CAPABILITIES = ("SETUID", "SETGID", "KILL", "CHOWN", "SYS_PTRACE")
+_UNMAPPED_USER = 65534  # how a user namespace shows the host's root when it has no name for it
+SMALLEST_LIMIT = 1 << 20
+
+
+@functools.cache
+def is_root() -> bool:
+    """The host's own root, not a rootless container's."""
+    return Path("/proc/version").stat().st_uid == os.geteuid() != _UNMAPPED_USER
+
+
+@functools.cache
+def command() -> tuple[str, ...]:
+    words = [shutil.which("bwrap") or "bwrap", *_NAMESPACES.split(), *_LIFE.split(), "--cap-drop", "ALL"]
+    if not is_root():
+        return (*words, "--unshare-user")
+    return (*words, *(word for name in _INIT_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")))
+
+
+@functools.cache
+def problem() -> str | None:
+    if sys.platform != "linux" or platform.machine() not in seccomp.MACHINES:
+        return "it needs Linux on x86_64 or aarch64"
+    if not shutil.which("bwrap"):
+        return "bwrap is not on PATH; install bubblewrap 0.7 or later (apt install bubblewrap)"
+    if is_root() and Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
+        return "the host's root, in a user namespace, cannot limit a sandbox's processes"
+    if not is_root() and [int(part) for part in re.findall(r"\d+", platform.release())[:2]] < [5, 14]:
+        return "before Linux 5.14, only root can limit a sandbox's processes"
+    try:
+        shared_root().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        return f"cannot make {shared_root()} ({error.strerror}); set XDG_CACHE_HOME to a writable folder"
+    mounts = layout.arguments("/workspace", SMALLEST_LIMIT, False, (), {})
+    argv = [*command(), "--unshare-net", *mounts, str(BASE_PYTHON), "-ISc", "import ctypes"]
+    trial = subprocess.run(argv, env={}, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    if trial.returncode:
+        said = " ".join(trial.stderr.split())[-300:]
+        return f"{said} (it needs bubblewrap 0.7 or later, and the right to make namespaces)"
+    return None

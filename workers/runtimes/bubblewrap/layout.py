@@ -1,0 +1,77 @@
+"""What a bubblewrap sandbox sees of the host, as bwrap's arguments."""
+
+import functools
+import os
+import site
+import sys
+import tempfile
+from pathlib import Path
+
+from envserver.workers.runtimes.shared_folder import shared_root
+
+HOME = "/var/home"
+INIT = "/etc/init.pyc"
+
+_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
+_SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "protocols", "services")
+_NETWORK_SETTINGS = ("resolv.conf", "hosts")
+_LARGEST_SHM = 64 << 20
+
+
+@functools.cache
+def _programs() -> tuple[Path, ...]:
+    """The folders of the system's programs, and of the Python that the worker's own is based on."""
+    prefixes = {Path("/"), Path("/usr"), Path("/usr/local"), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
+    return tuple(sorted(path for prefix in prefixes for name in _PROGRAM_FOLDERS if (path := prefix / name).is_dir()))
+
+
+def mounted(read_only: tuple[Path, ...]) -> list[Path]:
+    return [*_programs(), shared_root(), *read_only]
+
+
+def arguments(
+    workdir: str, disk: int, open_network: bool, read_only: tuple[Path, ...], files: dict[str, int]
+) -> list[str]:
+    """`files` maps paths in /etc to descriptors that hold their contents."""
+    shm = min(_LARGEST_SHM, disk // 8)
+    words = f"--perms 1777 --size {disk - shm} --tmpfs / --proc /proc --dev /dev".split()
+    words += f"--perms 1777 --size {shm} --tmpfs /dev/shm --perms 1777 --dir /tmp".split()
+    words += ["--dir", HOME, "--dir", workdir]
+    folders = mounted(read_only)
+    # A mount point cannot be renamed but its parents can, which would let a command plant its own `python`.
+    writable = {Path(path).parts[1] for path in ("/tmp", "/dev", HOME, f"{workdir}/_")}
+    fixed = sorted(
+        {"/etc"} | {f"/{path.parts[1]}" for path in folders if path.parts[2:] and path.parts[1] not in writable}
+    )
+    for top in fixed:
+        words += ["--tmpfs", top]
+    hidden = _hidden()
+    # bwrap would make a mount's missing parents private to the worker's user.
+    parents = {parent for path in (*folders, Path("/etc/ssl/certs")) for parent in path.parents[:-1]}
+    for parent in sorted(parents):
+        words += ["--dir", str(parent)]
+    for folder in sorted([*folders, *hidden]):
+        words += ["--tmpfs", str(folder)] if folder not in folders else ["--ro-bind", str(folder), str(folder)]
+    for name in (*_SETTINGS, *(_NETWORK_SETTINGS if open_network else ())):
+        words += ["--ro-bind-try", f"/etc/{name}", f"/etc/{name}"]
+    for path, descriptor in files.items():
+        words += ["--perms", "0644", "--file", str(descriptor), path]
+    for sealed in ("/dev", *fixed, *map(str, hidden)):
+        words += ["--remount-ro", sealed]
+    return words
+
+
+@functools.cache
+def _hidden() -> tuple[Path, ...]:
+    """Places among the programs where tasksets, their answers or keys may lie, under each name that they have."""
+    packages = site.getsitepackages([sys.prefix, sys.base_prefix])
+    project = Path(__file__).resolve().parents[3]
+    places = (*map(Path, packages), project, Path.cwd(), Path.home(), Path(tempfile.gettempdir()))
+    private = {place.resolve() for place in places}
+    found = {
+        folder / path.relative_to(folder.resolve())
+        for folder in _programs()
+        for path in private
+        if folder.resolve() in path.parents and path.is_dir() and path != Path(os.__file__).resolve().parent
+    }
+    return tuple(sorted(path for path in found if found.isdisjoint(path.parents)))

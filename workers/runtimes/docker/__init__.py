@@ -1,0 +1,1 @@
+"""The `docker` runtime, which runs each sandbox as a container."""

@@ -1,0 +1,113 @@
+"""The Docker Engine through its SDK. Everything here blocks, and fails with SandboxError."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from envserver.workers.errors import SandboxError
+from envserver.workers.plugins import missing_extra
+
+try:
+    import docker
+    from docker.errors import APIError, DockerException, NotFound
+except ImportError:
+    raise missing_extra("the docker runtime", "docker") from None
+
+CONNECTIONS = 64
+
+_LABEL = "envserver"
+_TIMEOUT = 300
+_BEING_REMOVED = 409
+
+
+@dataclass(frozen=True)
+class Image:
+    env: dict[str, str]
+    user: str
+    workdir: str
+
+
+def image(name: str, pull: bool) -> Image:
+    with _api(f"use the image {name!r}") as api:
+        try:
+            found = api.inspect_image(name)
+        except NotFound:
+            if not pull:
+                raise SandboxError(f"Docker has no image {name!r}; pull or build it", retryable=False) from None
+            for progress in api.pull(name, stream=True, decode=True):
+                if "error" in progress:
+                    raise DockerException(progress["error"]) from None
+            found = api.inspect_image(name)
+    settings = found.get("Config") or {}
+    env = {key: value for key, _, value in (entry.partition("=") for entry in settings.get("Env") or ())}
+    return Image(env, settings.get("User") or "", settings.get("WorkingDir") or "")
+
+
+def create(name: str, settings: dict[str, Any]) -> list[str]:
+    """Returns the Engine's warnings."""
+    with _api("create a container") as api:
+        return api.create_container_from_config(settings | {"Labels": {_LABEL: name}}, name).get("Warnings") or []
+
+
+def start(name: str) -> None:
+    with _api("start a container") as api:
+        api.start(name)
+
+
+def is_running(name: str) -> bool:
+    with _api("inspect a container") as api, contextlib.suppress(NotFound):
+        return bool(api.inspect_container(name)["State"]["Running"])
+    return False
+
+
+def archive(name: str, path: str) -> bytes | None:
+    """A tar file that holds `path` under its last name, or None if there is no such path."""
+    with _api(f"read {path} from the image") as api, contextlib.suppress(NotFound):
+        return b"".join(api.get_archive(name, path)[0])
+    return None
+
+
+def ran_out_of_memory(name: str, since: float) -> bool:
+    """Whether the kernel killed something in a container, which may have gone, and nobody outside did."""
+    with _api("list events") as api:
+        filters = {"container": name, "event": ["oom", "kill"]}
+        events = api.events(since=int(since), until=int(time.time()) + 2, filters=filters, decode=True)
+        return {event["Action"] for event in events} == {"oom"}
+
+
+def labelled() -> set[str]:
+    with _api("list containers") as api:
+        return {found["Labels"][_LABEL] for found in api.containers(all=True, filters={"label": _LABEL})}
+
+
+def remove(name: str) -> None:
+    with _api("remove a container") as api, contextlib.suppress(NotFound):
+        try:
+            api.remove_container(name, v=True, force=True)
+        except APIError as error:
+            if error.status_code != _BEING_REMOVED:
+                raise
+            api.wait(name, timeout=_TIMEOUT, condition="removed")
+
+
+@contextlib.contextmanager
+def _api(action: str) -> Iterator[Any]:
+    try:
+        yield _client(os.environ.get("DOCKER_HOST"))
+    except (DockerException, OSError) as error:
+        raise SandboxError(f"Docker cannot {action}: {getattr(error, 'explanation', None) or error}") from None
+
+
+@functools.cache
+def _client(host: str | None) -> Any:
+    """The SDK reads DOCKER_HOST itself: `host` keys the cache."""
+    try:
+        api = docker.from_env(timeout=_TIMEOUT, max_pool_size=CONNECTIONS).api
+    except DockerException as error:
+        raise SandboxError(f"Docker is not running at {host or 'its usual socket'}, or refuses you: {error}") from None
+    api.trust_env = False  # else each request reads the environment for proxies
+    return api

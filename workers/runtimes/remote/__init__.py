@@ -1,0 +1,1 @@
+"""Runtimes that reach their sandbox through one command's standard streams."""

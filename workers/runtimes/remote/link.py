@@ -1,0 +1,174 @@
+"""The worker's end of the stream to a guest. Commands can tamper with the guest, so nothing from it is trusted."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterable, Awaitable, Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from envserver.workers.errors import SandboxError
+from envserver.workers.runtimes.process import Capture, Process
+from envserver.workers.runtimes.remote import guest as remote_guest
+from envserver.workers.runtimes.remote import wire
+
+_LARGEST_WRITE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The standard streams of a program that a provider runs."""
+
+    write: Callable[[bytes], Awaitable[None]]
+    stdout: AsyncIterable[bytes]
+    stderr: AsyncIterable[bytes]
+
+
+def _guest_source() -> bytes:
+    """The guest and the module that it imports, as one script."""
+    shared, guest = (Path(str(module.__file__)).read_text() for module in (wire, remote_guest))
+    guest = guest.replace("from envserver.workers.runtimes.remote import wire", "")
+    return f"wire = type(sys)('wire'); exec({shared!r}, vars(wire)); exec({guest!r}); main()".encode()
+
+
+# The source is the first thing on its standard input. On the command line it would match any `pkill -f`.
+GUEST_SOURCE = _guest_source()
+GUEST_COMMAND = ("python3", "-ISc", f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
+
+
+class Link:
+    def __init__(self, stream: Stream, numbers: Iterator[int], open_ports: Container[int]) -> None:
+        """`numbers` lasts from one guest to the next. The guest may connect to the worker's `open_ports` alone."""
+        self.failure: Exception | None = None
+        """Set if the provider's stream broke, and None if the guest itself ended."""
+        self.tunnel = wire.Tunnel(self._send_and_drain, first_number=2)
+        self._stream = stream
+        self._numbers = numbers
+        self._open_ports = open_ports
+        self._loop = asyncio.get_running_loop()
+        self._stderr = Capture(1000)
+        self._outbox = bytearray()
+        self._filled, self._emptied = asyncio.Event(), asyncio.Event()
+        self._replies: dict[int, asyncio.Future[bytes | None]] = {0: self._loop.create_future()}
+        self._processes: dict[int, Process] = {}
+        self._ready = self._replies[0]  # the guest's READY has the number 0
+        self._serving = asyncio.create_task(self._serve())
+
+    @property
+    def ended(self) -> bool:
+        return self._serving.done()
+
+    async def ready(self) -> None:
+        if await asyncio.shield(self._ready) is None:
+            if self.failure:
+                raise SandboxError(f"the provider's stream broke: {self.failure}")
+            if said := " ".join(str(self._stderr).split()):
+                raise SandboxError(f"the image needs python3, 3.8 or later, on its PATH: {said}", retryable=False)
+            raise SandboxError("the sandbox has ended")
+
+    def spawn(
+        self, process: Process, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
+    ) -> tuple[int, asyncio.Future[bytes | None]]:
+        """The command's number, and its exit code as text: None if the guest ends first."""
+        request = json.dumps([list(argv), dict(env), cwd, output_limit]).encode()
+        number, reply = self._request(wire.SPAWN, b"\n".join((request, stdin)))
+        self._processes[number] = process
+        return number, reply
+
+    def ask(self, kind: int, data: str) -> Awaitable[bytes | None]:
+        """Sends at once. The answer is None if the guest ends first."""
+        return asyncio.shield(self._request(kind, data.encode())[1])
+
+    async def close(self) -> None:
+        self._serving.cancel()
+        await asyncio.wait([self._serving])
+        self._end_requests()
+
+    def _request(self, kind: int, data: bytes) -> tuple[int, asyncio.Future[bytes | None]]:
+        number = next(self._numbers)
+        self._replies[number] = reply = self._loop.create_future()
+        self._send(wire.frame(kind, number, data))
+        if self.ended:
+            self._end_requests()
+        return number, reply
+
+    def _end_requests(self) -> None:
+        while self._replies:
+            self._replies.popitem()[1].set_result(None)
+
+    def _send(self, data: bytes) -> None:
+        self._outbox += data
+        self._filled.set()
+        self._emptied.clear()
+
+    async def _send_and_drain(self, data: bytes) -> None:
+        self._send(data)
+        if len(self._outbox) > _LARGEST_WRITE:
+            await self._emptied.wait()
+
+    async def _serve(self) -> None:
+        reading, writing, stderr = map(asyncio.create_task, (self._read(), self._write(), self._read_stderr()))
+        try:
+            await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
+            # A write also fails when the guest has just ended. One that never began says why on stderr.
+            await asyncio.wait([reading] if self._ready.done() else [reading, stderr], timeout=5)
+            (reading if reading.done() else writing).result()
+        except Exception as error:  # whatever a provider's SDK raises
+            self.failure = error
+        finally:
+            await _cancel([reading, writing, stderr])
+            await self.tunnel.close()
+            self._end_requests()
+
+    async def _write(self) -> None:
+        await self._stream.write(GUEST_SOURCE)
+        await asyncio.shield(self._ready)  # until then it reads through a buffer, which would swallow frames
+        while True:
+            while self._outbox:
+                data = bytes(self._outbox[:_LARGEST_WRITE])
+                del self._outbox[:_LARGEST_WRITE]
+                await self._stream.write(data)
+            self._filled.clear()
+            self._emptied.set()
+            await self._filled.wait()
+
+    async def _read_stderr(self) -> None:
+        async for data in self._stream.stderr:
+            self._stderr.feed(data)
+
+    async def _read(self) -> None:
+        frames = wire.Frames(longest=wire.CHUNK)
+        async for received in self._stream.stdout:
+            try:
+                for kind, number, data in frames.feed(received):
+                    self._take(kind, number, data)
+            except ValueError:  # a command wrote into the guest's output, which is as good as killing it
+                return
+
+    def _take(self, kind: int, number: int, data: bytes) -> None:
+        if kind in (wire.READY, wire.DONE, wire.EXIT):
+            self._processes.pop(number, None)
+            if reply := self._replies.pop(number, None):
+                reply.set_result(data)
+        elif kind == wire.OPEN:
+            with contextlib.suppress(ConnectionRefusedError):
+                if number % 2 and int(data) in self._open_ports:  # the guest's connections have odd numbers
+                    self.tunnel.accept(number, int(data))
+                    return
+            if len(self._outbox) <= _LARGEST_WRITE:  # or a guest that asks and never reads would fill it
+                self._send(wire.frame(wire.ABORT, number))
+        elif kind in (wire.DATA, wire.ABORT):
+            self.tunnel.deliver(kind, number, data)
+        elif process := self._processes.get(number):
+            if kind == wire.SKIPPED:
+                kind, count = map(int, data.split())
+                (process.stdout if kind == wire.STDOUT else process.stderr).dropped += count
+            else:
+                (process.stdout if kind == wire.STDOUT else process.stderr).feed(data)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    """Again and again, because an SDK can swallow a cancellation that meets a reply."""
+    while [task for task in tasks if task.cancel()]:
+        await asyncio.wait(tasks, timeout=0.1)
+    await asyncio.gather(*tasks, return_exceptions=True)

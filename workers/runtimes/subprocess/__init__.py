@@ -1,0 +1,1 @@
+"""The `subprocess` runtime, which runs commands on the worker's host with no isolation."""

@@ -1,0 +1,209 @@
+"""Runs commands as the worker's own user, in a temporary folder. This is no isolation: see `sandbox` and `docker`."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from envserver.workers.errors import ConfigError, SandboxError
+from envserver.workers.runtimes import network
+from envserver.workers.runtimes.base import (
+    READ_LIMIT,
+    Runtime,
+    RuntimeConfig,
+    Sandbox,
+    WriteError,
+    suggest_runtime,
+    uninterrupted,
+)
+from envserver.workers.runtimes.pipes import Pipes, when_ended
+from envserver.workers.runtimes.process import CANNOT_RUN, NOT_FOUND, Process, Unstarted
+from envserver.workers.runtimes.subprocess import cleanup as strays
+
+_INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "USER", "LOGNAME")
+_HOST_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+
+
+class SubprocessConfig(RuntimeConfig):
+    pass_env: tuple[str, ...] = ()
+    """Names of the worker's environment variables that commands get, besides PATH, the locale and the user's name."""
+
+
+class SubprocessRuntime(Runtime[SubprocessConfig]):
+    """Commands run on the host in a temporary folder, with no isolation."""
+
+    isolates = False
+
+    def __init__(self, config: SubprocessConfig, sandbox: Sandbox) -> None:
+        super().__init__(config, sandbox)
+        self._root = f"{tempfile.gettempdir()}/{self.label}"
+        self.workdir = f"{self._root}/work"
+        self._env = {name: os.environ[name] for name in (*_INHERITED, *config.pass_env) if name in os.environ}
+        self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
+        self._commands = 0
+        self._bystanders: strays.Processes = frozenset()
+        self._running: set[_Child] = set()
+        self._pipes: set[Pipes] = set()
+        self._stopped = False
+
+    @classmethod
+    def check(cls, config: SubprocessConfig, sandbox: Sandbox) -> None:
+        if sandbox.image:
+            raise ConfigError(
+                f"the subprocess runtime cannot run the image {sandbox.image!r}; {suggest_runtime('docker')}"
+            )
+        asked = [name for name in ("workdir", "cpus", "memory", "processes", "disk") if getattr(sandbox, name)]
+        if sandbox.network not in (None, "open"):
+            asked.append("network")
+        if asked:
+            raise ConfigError(
+                f"the subprocess runtime cannot set {', '.join(asked)}; {suggest_runtime('sandbox or docker')}"
+            )
+        if not shutil.which("bash"):
+            raise ConfigError("the subprocess runtime needs bash on PATH")
+
+    async def start(self) -> None:
+        def prepare() -> None:
+            strays.remove_after_this_process(f"{tempfile.gettempdir()}/{self.label.owner}")
+            self._bystanders = strays.bystanders()
+            for folder in (self._root, self.workdir):
+                Path(folder).mkdir(mode=0o700)
+
+        await uninterrupted(asyncio.to_thread(prepare))
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await asyncio.gather(*(child.kill() for child in self._running))
+        for pipes in list(self._pipes):
+            pipes.close()
+        await asyncio.to_thread(self._remove)
+
+    def _remove(self) -> None:
+        if not self._commands:  # then there is no process to look for, and most likely no file
+            with contextlib.suppress(OSError):
+                Path(self.workdir).rmdir()
+                Path(self._root).rmdir()
+                return
+        strays.remove(Path(self._root), self._bystanders)
+
+    async def _spawn(
+        self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
+    ) -> Process:
+        if self._stopped:
+            raise SandboxError("the sandbox has been stopped", retryable=False)
+        if not self._commands:
+            self._make_home_and_tmp()
+        self._commands += 1
+        child = _Child(output_limit, f"{self._root}/{self._commands}/", self._bystanders)
+        try:
+            pipes = Pipes(child, stdin, self._pipes.discard)
+            self._pipes.add(pipes)
+            child.start(argv, {**self._env, **env}, cwd, pipes, self._running.discard)
+        except OSError as error:
+            if error.errno in _HOST_EXHAUSTED:
+                raise SandboxError(f"cannot start a process: {error}") from None
+            return Unstarted(NOT_FOUND if error.errno == errno.ENOENT else CANNOT_RUN, str(error))
+        self._running.add(child)
+        return child
+
+    def _make_home_and_tmp(self) -> None:
+        """Folders are slow to make and remove, so these wait for the first command."""
+        try:
+            for name in ("HOME", "TMPDIR"):
+                Path(self._env[name]).mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise SandboxError(f"cannot make a temporary folder: {error}") from None
+
+    async def expose(self, port: int) -> str:
+        return network.loopback_url(port)
+
+    async def reach(self, port: int) -> str:
+        return network.loopback_url(port)
+
+    @classmethod
+    async def existing(cls, config: SubprocessConfig) -> Mapping[str, str]:
+        folders = await asyncio.to_thread(strays.folders, Path(tempfile.gettempdir()))
+        return {str(folder): folder.name for folder in folders}
+
+    @classmethod
+    async def remove(cls, config: SubprocessConfig, sandbox_id: str) -> None:
+        await asyncio.to_thread(strays.remove, Path(sandbox_id))
+
+    async def read(self, path: str, limit: int = READ_LIMIT) -> bytes:
+        if (own := self._own(path)) is None:
+            raise FileNotFoundError(f"{path!r} is outside the sandbox's folder")
+        return await super().read(own, limit)
+
+    async def share(self, folder: Path) -> str:
+        return str(folder.absolute())
+
+    def _shell(self, script: str) -> list[str]:
+        return ["bash", "-c", "--", script]
+
+    async def write(self, path: str, data: bytes | str) -> None:
+        await super().write(self._writable(path), data)
+
+    async def _unpack(self, archive: bytes, folder: str) -> None:
+        await super()._unpack(archive, self._writable(folder))
+
+    def _writable(self, path: str) -> str:
+        if (own := self._own(path)) is None:
+            raise WriteError(f"{path!r} is outside the sandbox's folder")
+        return own
+
+    def _own(self, path: str) -> str | None:
+        """The path with its links followed, unless they lead out of the sandbox's folder."""
+        try:
+            real = Path(os.path.realpath(self._absolute(path)))
+        except ValueError:
+            return None
+        root = Path(self._root)
+        return str(real) if real.is_relative_to(root.parent.resolve() / root.name) else None
+
+
+class _Child(Process):
+    def __init__(self, output_limit: int, mark: str, bystanders: strays.Processes) -> None:
+        super().__init__(output_limit)
+        self._mark = mark
+        self._bystanders = bystanders
+        self._ended = asyncio.Event()
+
+    def start(
+        self, argv: Sequence[str], env: dict[str, str], cwd: str, pipes: Pipes, on_end: Callable[["_Child"], None]
+    ) -> None:
+        stdin, stdout, stderr = pipes.child_ends
+        env[strays.MARK] = self._mark
+        try:
+            # Popen uses vfork. The event loop's own way forks, which takes longer the larger the worker is.
+            self._popen = subprocess.Popen(
+                argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env, cwd=cwd, start_new_session=True
+            )
+        finally:
+            pipes.handed_over()
+
+        def ended() -> None:
+            self._popen.wait()
+            pipes.drain()
+            self._ended.set()
+            on_end(self)
+
+        when_ended(self._popen, ended)
+
+    async def wait(self) -> int:
+        await self._ended.wait()
+        code = self._popen.returncode
+        return code if code >= 0 else 128 - code
+
+    async def kill(self) -> None:
+        running = self._popen.returncode is None  # once it has been waited for, its number may be another's
+        await asyncio.to_thread(strays.kill, self._mark, self._bystanders, self._popen.pid if running else None)
+        if self._popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._popen.pid, signal.SIGKILL)
+        await self._ended.wait()

@@ -1,0 +1,1 @@
+"""The first process of a bubblewrap or Docker sandbox, and the worker's client for it."""

@@ -1,0 +1,131 @@
+"""Runs a taskset's rewards and metrics, and lets nothing but finite numbers through."""
+
+import asyncio
+import math
+import reprlib
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+
+from envserver.workers.authoring.decorators import Marked, marked
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.taskset import Task, Taskset
+from envserver.workers.errors import RolloutFault, ScoringError
+from envserver.workers.scoring.grader_pool import Graders
+from envserver.workers.user_code import Blame
+
+log = structlog.get_logger()
+
+_TIMED_OUT = object()
+
+
+@dataclass(slots=True)
+class Score:
+    reward: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def add(self, other: "Score") -> None:
+        self.reward = _number("the weighted sum", self.reward + other.reward)
+        self.metrics |= other.metrics
+
+
+class Rubric:
+    """One taskset's scoring methods."""
+
+    def __init__(self, taskset: Taskset[Any, Any], timeout: float) -> None:
+        self._single = marked(taskset, "reward", "metric")
+        self._group = marked(taskset, "group_reward")
+        self._timeout = timeout
+        self.scores_groups = bool(self._group)
+        self.has_rewards = self.scores_groups or any(scorer.mark.role == "reward" for scorer in self._single)
+        self.plain_methods = [scorer.method for scorer in self._single + self._group if not scorer.is_async]
+
+    async def score(self, task: Task, rollout: Rollout, graders: Graders) -> Score:
+        total = Score()
+        for part in await _concurrently([self._part(scorer, task, rollout, graders) for scorer in self._single]):
+            total.add(part)
+        return total
+
+    async def score_group(self, task: Task, rollouts: list[Rollout], graders: Graders) -> list[Score]:
+        if len(rollouts) < 2:
+            raise ScoringError("a group reward needs two rollouts, and the others in this group failed")
+        totals = [Score() for _ in rollouts]
+        for parts in await _concurrently([self._group_part(scorer, task, rollouts, graders) for scorer in self._group]):
+            for total, part in zip(totals, parts, strict=True):
+                total.add(part)
+        return totals
+
+    async def _part(self, scorer: Marked, task: Task, rollout: Rollout, graders: Graders) -> Score:
+        if scorer.mark.role == "metric":
+            return Score(metrics=await self._measure(scorer, task, rollout, graders))
+        value = await self._call(scorer, task, rollout, graders)
+        if value is _TIMED_OUT:
+            score = _weighted(scorer, scorer.mark.on_timeout)
+            score.metrics[f"{scorer.name}_timed_out"] = 1.0
+            return score
+        return _weighted(scorer, value)
+
+    async def _measure(self, scorer: Marked, task: Task, rollout: Rollout, graders: Graders) -> dict[str, float]:
+        try:
+            value = await self._call(scorer, task, rollout, graders)
+            values = value if isinstance(value, Mapping) else {scorer.name: value}
+            return {str(name): _number(scorer.name, number) for name, number in values.items()}
+        except RolloutFault as fault:  # the reward does not depend on it, so the rollout is kept
+            log.warning("metric failed", rollout=rollout.id, error=str(fault))
+            return {f"{scorer.name}_failed": 1.0}
+
+    async def _group_part(self, scorer: Marked, task: Task, rollouts: list[Rollout], graders: Graders) -> list[Score]:
+        values = await self._call(scorer, task, list(rollouts), graders)
+        if not isinstance(values, Iterable) or isinstance(values, Mapping | set):
+            raise ScoringError(f"{scorer.name} gave {reprlib.repr(values)}, not a list with one score per rollout")
+        scores = [_weighted(scorer, value) for value in values]
+        if len(scores) != len(rollouts):
+            raise ScoringError(f"{scorer.name} gave {len(scores)} scores for {len(rollouts)} rollouts")
+        return scores
+
+    async def _call(self, scorer: Marked, task: Task, given: Rollout | list[Rollout], graders: Graders) -> Any:
+        timeout = scorer.mark.timeout or self._timeout
+        try:
+            if not scorer.is_async:
+                return await graders.call(scorer.method, task, given, timeout)
+            async with asyncio.timeout(timeout) as limit:
+                with Blame(ScoringError, scorer.name):
+                    value = await scorer.method(task, given)
+            if limit.expired():  # a bare `except` took the time-out for a failure, and made a score up
+                raise TimeoutError
+            return value
+        except TimeoutError:
+            if scorer.mark.on_timeout is not None:
+                return _TIMED_OUT
+            raise ScoringError(f"{scorer.name} did not finish in {timeout:g} s") from None
+
+
+def _weighted(scorer: Marked, value: Any) -> Score:
+    number = _number(scorer.name, value)
+    return Score(number * scorer.mark.weight, {scorer.name: number})
+
+
+def _number(source: str, value: Any) -> float:
+    try:
+        number = float(value) if hasattr(value, "__float__") else math.nan
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ScoringError(f"{source} gave {reprlib.repr(value)}, not a finite number")
+    return number
+
+
+async def _concurrently(calls: list[Awaitable[Any]]) -> list[Any]:
+    """Their results, in order. The first failure cancels the rest."""
+    if len(calls) == 1:
+        return [await calls[0]]
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        raise
