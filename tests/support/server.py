@@ -36,8 +36,8 @@ def alive(process):
 class Command:
     """`envserver ARGUMENTS`. Leaving the block kills it, and waits for its workers to go by themselves."""
 
-    def __init__(self, *arguments, prefix=(), cwd=None, env=None):
-        argv = [*prefix, sys.executable, "-m", "envserver", *map(str, arguments)]
+    def __init__(self, *arguments, prefix=(), cwd=None, env=None, python=sys.executable):
+        argv = [*prefix, python, "-m", "envserver", *map(str, arguments)]
         self.process = subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, errors="replace", cwd=cwd, env=env)
         self.lines = []
         self._reader = threading.Thread(target=self._read, daemon=True)
