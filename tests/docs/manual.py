@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]}
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]}
+"""Each page by its file name alone, so that a page can move between folders."""
 ENGINE, SERVER = "http://127.0.0.1:8000/v1", "tcp://127.0.0.1:5000"
 """The addresses that the pages use. A test puts its own in their place."""
 
-_FENCED_OR_INDENTED = re.compile(r"^ *```(\w*)\n((?:.*\n)*?) *```|(?<=\n\n)((?:    .*\n)+)", re.M)
+_FENCED_OR_INDENTED = re.compile(r"^ *```([\w ]*)\n((?:.*\n)*?) *```|(?<=\n\n)((?:    .*\n)+)", re.M)
 
 
 class Block(NamedTuple):

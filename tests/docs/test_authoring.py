@@ -43,7 +43,7 @@ async def test_a_tool_and_its_state():
         number = {"too high": 2, "too low": 3}.get(last(body), 50)
         return "3" if last(body) == "right" else Say(tool_calls=[("guess", {"number": number})])
 
-    taskset = save("guess.py", example("tools-and-users.md", "class GuessTheNumber"))
+    taskset = save("guess.py", example("tools.md", "class GuessTheNumber"))
     with StandIn(guesser) as engine:
         output = await rollout(taskset, engine.url, example_id=2)
     assert output.reward == 0.95**3
@@ -53,7 +53,7 @@ async def test_a_tool_and_its_state():
 
 
 async def test_a_user_opens_and_then_improvises():
-    names = complete(example("tools-and-users.md", "class Customer"))
+    names = complete(example("users-and-judges.md", "class Customer"))
 
     class Support(Taskset[names["Complaint"]]):
         user = names["Customer"]
@@ -79,7 +79,7 @@ async def test_a_user_opens_and_then_improvises():
 
 @pytest.mark.parametrize(("answer", "score"), [("Lima", 1), ("Cusco", 0)])
 async def test_a_judge_scores_yes_and_no(answer, score):
-    essays = complete(example("tools-and-users.md", "class Essays"))["Essays"]
+    essays = complete(example("users-and-judges.md", "class Essays"))["Essays"]
 
     def writer_and_judge(body):
         if len(body["messages"]) == 1:

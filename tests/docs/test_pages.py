@@ -5,7 +5,7 @@ import re
 import pytest
 
 import envserver
-from tests.docs.manual import BLOCKS, PAGES, ROOT, example, shell_commands
+from tests.docs.manual import BLOCKS, DOCS, PAGES, ROOT, example, shell_commands
 
 CHECKED_PROGRAMS = {"envserver", "sbatch", "pip", "python", "python3", "pytest"}
 """test_commands.py checks every use of these."""
@@ -17,17 +17,17 @@ EXEMPT_PROGRAMS = {
 }
 EXEMPT_BLOCKS = {
     ("architecture.md", "(DEALER)"): "a diagram",
-    ("training.md", "default_agent_loop="): "verl's own options, which only verl can read",
+    ("trainer-adapters.md", "default_agent_loop="): "verl's own options, which only verl can read",
 }
 
 
 def test_every_example_has_a_test():
-    """To cover a new block, write a test that takes it with `example`."""
+    """To cover a new block, fence it as `python run`, or write a test that takes it with `example`."""
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
     taken = re.findall(r'\bexample\(\s*"([\w-]+\.md)",\s*"([^"]+)"', tests)
     covered = {(page, example(page, words)) for page, words in [*taken, *EXEMPT_BLOCKS]}
     for block in BLOCKS:
-        if (block.page, block.text) not in covered:
+        if block.language != "python run" and (block.page, block.text) not in covered:
             programs = {command[0] for command in shell_commands(block)}
             assert programs and programs <= {*CHECKED_PROGRAMS, *EXEMPT_PROGRAMS}, f"no test takes {block}"
 
@@ -48,7 +48,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES["README.md"].read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in DOCS if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_no_two_pages_share_a_file_name():
+    assert [page for page in DOCS if PAGES[page.name] != page] == []
 
 
 def test_the_manual_names_the_whole_public_surface():

@@ -74,8 +74,8 @@ def test_a_taskset_in_one_file(engine, sums_file):
 
 
 def test_a_harness_in_one_file(engine, sums_file):
-    save("second_thoughts.py", example("tasksets.md", "class SecondThoughts"))
-    [command] = commands(example("tasksets.md", "--harness second_thoughts.py"))
+    save("second_thoughts.py", example("harnesses.md", "class SecondThoughts"))
+    [command] = commands(example("harnesses.md", "--harness second_thoughts.py"))
     summary = evaluate(command)
     assert (summary["metric correct"], summary["metric forks"]) == ("1.000", "0.000")
     assert [call.body["messages"][-1]["content"] for call in engine.calls].count("Check it.") == 10
