@@ -1,4 +1,4 @@
-# envserver beside an inference server. docs/deploying.md lists the variables.
+# envserver beside an inference server. docs/reference/deploying.md lists the variables.
 #
 #   docker compose up --wait                        vLLM, on this host's GPUs
 #   COMPOSE_PROFILES=cpu docker compose up --wait   the embedded model

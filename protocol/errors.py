@@ -6,7 +6,7 @@ class EnvServerError(Exception):
 
 
 class RequestError(EnvServerError):
-    """A request that can never succeed. `code` is one of the refusal codes in docs/wire.md."""
+    """A request that can never succeed. `code` is one of the refusal codes in docs/reference/wire.md."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)

@@ -1,4 +1,4 @@
-"""Every message between clients, the broker and workers. docs/wire.md specifies them.
+"""Every message between clients, the broker and workers. docs/reference/wire.md specifies them.
 
 Any message may be lost. Each link heals by itself, because once a second one side lists what it is waiting for, and
 the other answers for what it does not have.

@@ -1,4 +1,4 @@
-# kubectl apply -k deploy/kubernetes, once the Secrets exist: see docs/deploying.md.
+# kubectl apply -k deploy/kubernetes, once the Secrets exist: see docs/reference/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [broker.yaml, workers.yaml, autoscaler.yaml]

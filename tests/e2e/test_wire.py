@@ -1,4 +1,4 @@
-"""docs/wire.md is enough to use a real server."""
+"""docs/reference/wire.md is enough to use a real server."""
 
 import contextlib
 import subprocess

@@ -1,4 +1,4 @@
-"""A client written from docs/wire.md alone. It shares no code, and no codec, with envserver."""
+"""A client written from docs/reference/wire.md alone. It shares no code, and no codec, with envserver."""
 
 import json
 import struct

@@ -1,4 +1,4 @@
-"""The training scripts, as their docstrings run them, for two steps. docs/training.md has a whole run."""
+"""The training scripts, as their docstrings run them, for two steps. docs/benchmarks.md has a whole run."""
 
 import re
 import subprocess

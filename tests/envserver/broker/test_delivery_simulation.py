@@ -24,7 +24,7 @@ some = st.integers(0, 1000)
 
 
 class SimulatedWorker:
-    """Follows the worker's side of docs/wire.md. Its result repeats the request, so that a mix-up shows."""
+    """Follows the worker's side of docs/reference/wire.md. Its result repeats the request, so that a mix-up shows."""
 
     def __init__(self, name, digest):
         self.name, self.digest = name, digest

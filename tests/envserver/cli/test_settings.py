@@ -12,7 +12,7 @@ from envserver._cli.parsing.settings import read_settings
 from envserver.protocol.request import Sampling
 from envserver.workers.errors import ConfigError
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs" / "reference"
 
 
 def read(line, **environ):
