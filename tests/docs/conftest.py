@@ -37,4 +37,4 @@ def gsm8k_file(tmp_path_factory):
 
 @pytest.fixture
 def sums_file():
-    return save("sums.py", example("tasksets.md", "class Sums("))
+    return save("sums.py", example("writing-a-taskset.md", "class Sums("))

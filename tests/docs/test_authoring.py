@@ -23,7 +23,7 @@ def last(body):
 
 async def test_rows_become_tasks():
     save("capitals.csv", "Country,Capital\nPeru, Lima\nKenya,Nairobi\n")
-    taskset = save("capitals.py", example("data.md", "class Capitals("))
+    taskset = save("capitals.py", example("writing-a-taskset.md", "class Capitals("))
     with StandIn(lambda body: "Lima") as engine:
         async with worker(taskset, engine.url) as play:
             assert [output.reward for output in await play(0) + await play(1)] == [1, 0]
@@ -32,7 +32,7 @@ async def test_rows_become_tasks():
 
 def test_a_bad_row_is_reported_as_the_page_shows():
     save("quiz.csv", "country,capital\nPeru,Lima\nKenya,Nairobi\nChad,N'Djamena\nUSA,Washington, D.C.\n")
-    names = execute(example("data.md", "class Capitals("))
+    names = execute(example("writing-a-taskset.md", "class Capitals("))
     with pytest.raises(ConfigError) as refusal:
         names["Capitals"](names["CapitalsConfig"](data="quiz.csv")).load_tasks()
     assert str(refusal.value) == example("data.md", "quiz.csv, line 5").strip()
@@ -43,7 +43,7 @@ async def test_a_tool_and_its_state():
         number = {"too high": 2, "too low": 3}.get(last(body), 50)
         return "3" if last(body) == "right" else Say(tool_calls=[("guess", {"number": number})])
 
-    taskset = save("guess.py", example("tools.md", "class GuessTheNumber"))
+    taskset = save("guess.py", example("multi-turn-tasks.md", "class GuessTheNumber"))
     with StandIn(guesser) as engine:
         output = await rollout(taskset, engine.url, example_id=2)
     assert output.reward == 0.95**3
@@ -53,7 +53,7 @@ async def test_a_tool_and_its_state():
 
 
 async def test_a_user_opens_and_then_improvises():
-    names = complete(example("users-and-judges.md", "class Customer"))
+    names = complete(example("multi-turn-tasks.md", "class Customer"))
 
     class Support(Taskset[names["Complaint"]]):
         user = names["Customer"]
@@ -79,7 +79,7 @@ async def test_a_user_opens_and_then_improvises():
 
 @pytest.mark.parametrize(("answer", "score"), [("Lima", 1), ("Cusco", 0)])
 async def test_a_judge_scores_yes_and_no(answer, score):
-    essays = complete(example("users-and-judges.md", "class Essays"))["Essays"]
+    essays = complete(example("multi-turn-tasks.md", "class Essays"))["Essays"]
 
     def writer_and_judge(body):
         if len(body["messages"]) == 1:
@@ -140,6 +140,17 @@ async def test_a_missing_file_in_a_sandbox_is_scored(script, score):
         assert (await rollout(Scripts, engine.url, runtime="sandbox")).reward == score
         with pytest.raises(ConfigError, match="does not isolate"):
             await rollout(Scripts, engine.url, runtime="subprocess")
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@pytest.mark.parametrize(("command", "score"), [("sort in.txt > out.txt", 1), ("true", 0)])
+async def test_a_reward_reads_what_the_shell_wrote(command, score):
+    def agent(body):
+        return "Done." if body["messages"][-1]["role"] == "tool" else Say(tool_calls=[("bash", {"command": command})])
+
+    taskset = save("sort_lines.py", example("sandboxes-and-agents.md", "class SortLines"))
+    with StandIn(agent) as engine:
+        assert (await rollout(taskset, engine.url)).reward == score
 
 
 async def test_a_harness_gives_its_agent_the_proxy(engine, sums_file, tmp_path, monkeypatch):

@@ -109,6 +109,12 @@ def test_a_file_and_flags_say_the_same():
     assert (from_file.inference_url, from_file.workers, from_file.timeout.rollout) == (ENGINE, 4, 600)
 
 
+def test_the_guides_file_serves_both_splits():
+    settings = parse("serve", "--config", save("serve.toml", example("running-a-server.md", "[tasksets.train]")))
+    splits = {label: choice.options.get("split") for label, choice in settings.tasksets.items()}
+    assert splits == {"train": None, "held-out": "test"}
+
+
 def test_the_compose_override_gives_the_broker_settings_and_the_workers_the_file():
     services = yaml.safe_load(example("deploying.md", "services:"))["services"]
     assert services.keys() <= yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].keys()

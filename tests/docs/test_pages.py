@@ -15,6 +15,7 @@ EXEMPT_PROGRAMS = {
     "export": "the shell's own",
     ".": "the shell's own",
 }
+DIAGRAMS = ("text", "mermaid")
 EXEMPT_BLOCKS = {
     ("architecture.md", "(DEALER)"): "a diagram",
     ("trainer-adapters.md", "default_agent_loop="): "verl's own options, which only verl can read",
@@ -27,7 +28,7 @@ def test_every_example_has_a_test():
     taken = re.findall(r'\bexample\(\s*"([\w-]+\.md)",\s*"([^"]+)"', tests)
     covered = {(page, example(page, words)) for page, words in [*taken, *EXEMPT_BLOCKS]}
     for block in BLOCKS:
-        if block.language != "python run" and (block.page, block.text) not in covered:
+        if block.language not in ("python run", *DIAGRAMS) and (block.page, block.text) not in covered:
             programs = {command[0] for command in shell_commands(block)}
             assert programs and programs <= {*CHECKED_PROGRAMS, *EXEMPT_PROGRAMS}, f"no test takes {block}"
 

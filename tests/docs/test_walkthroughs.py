@@ -63,7 +63,7 @@ def test_quick_start_write_a_taskset(engine, tmp_path, monkeypatch):
 
 
 def test_a_taskset_in_one_file(engine, sums_file):
-    validate, command, serve = commands(example("tasksets.md", "validate sums.py"))
+    validate, command, serve = commands(example("writing-a-taskset.md", "validate sums.py"))
     assert "1000 of 1000 gold answers score full marks" in run(validate)
     summary = evaluate(command)
     assert summary["reward"].startswith("1.000")
@@ -74,8 +74,8 @@ def test_a_taskset_in_one_file(engine, sums_file):
 
 
 def test_a_harness_in_one_file(engine, sums_file):
-    save("second_thoughts.py", example("harnesses.md", "class SecondThoughts"))
-    [command] = commands(example("harnesses.md", "--harness second_thoughts.py"))
+    save("second_thoughts.py", example("sandboxes-and-agents.md", "class SecondThoughts"))
+    [command] = commands(example("sandboxes-and-agents.md", "--harness second_thoughts.py"))
     summary = evaluate(command)
     assert (summary["metric correct"], summary["metric forks"]) == ("1.000", "0.000")
     assert [call.body["messages"][-1]["content"] for call in engine.calls].count("Check it.") == 10
@@ -99,7 +99,7 @@ def test_keys_admit_another_hosts_workers_and_a_trainer(engine, capsys):
     on_loopback = {"http://gpu:8000/v1": engine.url, "tcp://0.0.0.0:5000": trainers, "tcp://0.0.0.0:5001": workers}
     on_loopback |= {"tcp://broker:5001": workers, "worker.key": "keys/worker.key"}
     smaller = {"--workers 8": "--workers 1", "gsm8k": "reverse-text"}
-    keys, serve, worker = commands(swap(example("operating.md", "envserver worker"), on_loopback | smaller))
+    keys, serve, worker = commands(swap(example("running-a-server.md", "envserver worker"), on_loopback | smaller))
     run(keys)
     with Command(*worker[1:]), serving([*serve, "--workers", "0"]):
         execute(swap(example("deploying.md", "import Client"), {SERVER: trainers, "trainer.key": "keys/client.key"}))

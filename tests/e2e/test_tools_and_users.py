@@ -5,7 +5,7 @@ from envserver import Client
 from tests.support.engine import Say, StandIn
 from tests.support.server import Serve
 
-MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "tools.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guide" / "multi-turn-tasks.md"
 
 
 def policy(body):
