@@ -126,7 +126,7 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
             mix = Mix(weights, info, seed, position)
             order = Order(mix, n, mix.tasksets[0], model, sampling, state_columns, 0, *limits, True)
             for name in mix.tasksets:
-                if refusal := info._refusal(wire.Run(0, name, 0, "", n)):
+                if refusal := wire.run_refusal(info, wire.Run(0, name, 0, "", n)):
                     raise refusal
             return BatchBuilder(mix, Stream(order, info, self._connection, wake), size, drop_uniform)
 

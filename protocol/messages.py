@@ -42,27 +42,28 @@ class ServerInfo(Struct, frozen=True):
     max_in_flight: int
     """Most rollouts that one client may have open."""
 
-    def _refusal(self, run: "Run") -> RequestError | None:
-        """Why this server can never run `run`. The client asks first, and the broker again."""
-        taskset = self.tasksets.get(run.taskset)
-        if taskset is None:
-            known = ", ".join(self.tasksets)
-            return RequestError("unknown_taskset", f"unknown taskset {run.taskset!r}; the server has {known}")
-        most = min(MAX_N, self.max_in_flight)
-        if not 1 <= run.n <= most:
-            return RequestError("bad_n", f"n is {run.n}, and must be from 1 to {most}")
-        if taskset.scores_groups and run.n < 2:
-            return RequestError("bad_n", f"{run.taskset} has group rewards, so n must be at least 2")
-        if not run.inline and run.fingerprint not in (None, taskset.fingerprint):
-            return RequestError("tasks_changed", f"the server has restarted with other tasks in {run.taskset}")
-        if not run.inline and not 0 <= run.example_id < taskset.size:
-            message = f"unknown example {run.example_id}; {run.taskset} has {taskset.size}, numbered from 0"
-            return RequestError("unknown_example", message)
-        return None
-
 
 def digest(config: str) -> str:
     return hashlib.sha256(config.encode()).hexdigest()
+
+
+def run_refusal(info: ServerInfo, run: "Run") -> RequestError | None:
+    """Returns the error for a request that this server can never run. The client checks, and the broker again."""
+    taskset = info.tasksets.get(run.taskset)
+    if taskset is None:
+        known = ", ".join(info.tasksets)
+        return RequestError("unknown_taskset", f"unknown taskset {run.taskset!r}; the server has {known}")
+    most = min(MAX_N, info.max_in_flight)
+    if not 1 <= run.n <= most:
+        return RequestError("bad_n", f"n is {run.n}, and must be from 1 to {most}")
+    if taskset.scores_groups and run.n < 2:
+        return RequestError("bad_n", f"{run.taskset} has group rewards, so n must be at least 2")
+    if not run.inline and run.fingerprint not in (None, taskset.fingerprint):
+        return RequestError("tasks_changed", f"the server has restarted with other tasks in {run.taskset}")
+    if not run.inline and not 0 <= run.example_id < taskset.size:
+        message = f"unknown example {run.example_id}; {run.taskset} has {taskset.size}, numbered from 0"
+        return RequestError("unknown_example", message)
+    return None
 
 
 def size_refusal(payload: bytes) -> RequestError | None:

@@ -86,6 +86,6 @@ def _checked_weights(weights: Mapping[str, float], info: wire.ServerInfo) -> dic
     if not 0 < total < math.inf or min(weights.values()) < 0:
         raise RequestError("invalid", "weights must be finite and not negative, and one must be above 0")
     for name, weight in weights.items():
-        if weight and (refusal := info._refusal(wire.Run(0, name, 0, "", n=2))):
+        if weight and (refusal := wire.run_refusal(info, wire.Run(0, name, 0, "", n=2))):
             raise refusal
     return {name: weight / total for name, weight in sorted(weights.items()) if weight}

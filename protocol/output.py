@@ -60,15 +60,32 @@ class Branch(Struct, omit_defaults=True, gc=False):
         return f"Branch({len(self)} tokens, {self._loss_mask.count(1)} sampled)"
 
     def _leads_to(self, prompt_ids: bytes) -> bool:
-        return prompt_ids.startswith(self._token_ids)
+        return branch_leads_to(self, prompt_ids)
 
     def _extend(self, prompt_ids: bytes, sampled_ids: bytes, logprobs: bytes) -> None:
-        """Appends the part of `prompt_ids` that follows this branch, then the sampled tokens."""
-        unseen = memoryview(prompt_ids)[len(self._token_ids) :]
-        self._token_ids += unseen
-        self._token_ids += sampled_ids
-        self._loss_mask += bytes(len(unseen) // 4) + b"\1" * (len(sampled_ids) // 4)
-        self._logprobs += bytes(len(unseen)) + logprobs
+        extend_branch(self, prompt_ids, sampled_ids, logprobs)
+
+
+# Workers build branches with these. They are not methods, since every method of `Branch` is public API.
+
+
+def branch_leads_to(branch: Branch, prompt_ids: bytes) -> bool:
+    """Returns whether the prompt starts with all of the branch's tokens."""
+    return prompt_ids.startswith(branch._token_ids)
+
+
+def extend_branch(branch: Branch, prompt_ids: bytes, sampled_ids: bytes, logprobs: bytes) -> None:
+    """Appends the part of `prompt_ids` that follows the branch, then the sampled tokens."""
+    unseen = memoryview(prompt_ids)[len(branch._token_ids) :]
+    branch._token_ids += unseen
+    branch._token_ids += sampled_ids
+    branch._loss_mask += bytes(len(unseen) // 4) + b"\1" * (len(sampled_ids) // 4)
+    branch._logprobs += bytes(len(unseen)) + logprobs
+
+
+def label_branch(branch: Branch, version: int, start: int, end: int) -> None:
+    """Records that this version of the policy sampled the tokens `[start:end]`."""
+    branch._version_spans.append((version, start, end))
 
 
 class Usage(Struct, gc=False):

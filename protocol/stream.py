@@ -66,7 +66,7 @@ class Stream:
         self._spec = _spec(order)
         self._payload = _encode(self._spec)
         self._template = _template(order, self._taskset)
-        if refusal := info._refusal(replace(self._template, inline=True)):  # all but the example's id
+        if refusal := wire.run_refusal(info, replace(self._template, inline=True)):  # all but the example's id
             raise refusal
         self._examples: Iterator[tuple[int, Example | Pick]] | None = enumerate(order.examples)
         self._name = os.urandom(6).hex()
@@ -149,7 +149,7 @@ class Stream:
             payload = _encode(replace(self._spec, task=dict(example)))
         else:
             run = replace(self._template, group=group, example_id=_example_id(example))
-        if refusal := self._info._refusal(run):
+        if refusal := wire.run_refusal(self._info, run):
             raise refusal
         taskset = self._info.tasksets[run.taskset]
         run.fingerprint, together = taskset.fingerprint, run.n == 1 or taskset.scores_groups

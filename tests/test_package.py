@@ -1,21 +1,18 @@
 """What installing and importing give."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 import envserver
+from tests.support.sources import ROOT, foreign_private_uses, import_graph, modules, sources
 
-ROOT = Path(__file__).parent.parent
-LINKS = (ROOT / "envserver" / "protocol", ROOT / "envserver" / "workers")
-
-
-def sources(folder):
-    return [path for path in (ROOT / folder).rglob("*.py") if not any(path.is_relative_to(link) for link in LINKS)]
+# The `verifiers` package has no public way to do these things, which is one reason that its version is pinned.
+PRIVATE_IN_VERIFIERS = {"_call_group_reward_func", "_call_individual_reward_func", "_route_child_input", "_teardown"}
 
 
 def imports(path):
@@ -49,6 +46,31 @@ def test_imports_point_one_way(folder, allowed):
         for module in imports(path):
             package, _, rest = module.partition(".")
             assert package != "envserver" or rest.partition(".")[0] in allowed, f"{path} imports {module}"
+
+
+def test_no_modules_import_each_other():
+    graph = {name: imported for name, imported in import_graph().items() if not name.startswith("envserver.workers.")}
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which lists the cycle
+
+
+def test_no_folders_import_each_other():
+    graph = {}
+    for name, imported in import_graph().items():
+        for other in imported:
+            ours, theirs = name.split(".")[1], other.split(".")[1]
+            if ours != theirs:
+                graph.setdefault(ours, set()).add(theirs)
+    assert "_evaluation" in graph["_cli"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_module_uses_the_underscored_members_of_another():
+    sample = "from a import _b\nclass C:\n def _d(self, e): return self._f, e._d, e._g, e.__doc__"
+    assert sorted(foreign_private_uses(ast.parse(sample))) == [(1, "_b"), (3, "_g")]
+    trees = {name: tree for name, tree in modules().items() if not name.startswith("envserver.workers.")}
+    del trees["envserver._verifiers.environments.play"]
+    uses = [(module, *use) for module, tree in trees.items() for use in foreign_private_uses(tree)]
+    assert [use for use in uses if use[2] not in PRIVATE_IN_VERIFIERS] == []
 
 
 def test_built_in_tasksets_use_the_public_api_alone():

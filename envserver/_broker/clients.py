@@ -33,7 +33,7 @@ class ClientHandler:
         state = self._state
         if run.id in caller.jobs:
             return
-        if error := wire.size_refusal(payload) or (state.info and state.info._refusal(run)):
+        if error := wire.size_refusal(payload) or (state.info and wire.run_refusal(state.info, run)):
             state.commands.append(ToClient(caller.peer, wire.Refused(error.code, error.message, run.id)))
             return
         room, limit = self._room(caller)

@@ -12,6 +12,25 @@ from envserver._evaluation.summary import Row
 from envserver.protocol.output import RolloutOutput
 
 
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What an evaluation asks for: `n` rollouts of each example."""
+
+    taskset: str
+    examples: Sequence[int]
+    n: int
+    model: str | None
+    sends_model: bool
+    """Whether requests name the model. A server that was started for the evaluation already has it."""
+    sampling: dict[str, Any]
+    state_columns: Sequence[str]
+    priority: int
+
+    @property
+    def total(self) -> int:
+        return len(self.examples) * self.n
+
+
 @dataclass(frozen=True)
 class Batch:
     """Rollouts `first` to `first + n - 1` of each of these examples."""

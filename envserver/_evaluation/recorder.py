@@ -11,13 +11,18 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from envserver._cli.commands.eval_settings import FREE_TO_CHANGE
-from envserver._cli.parsing.fields import spell
 from envserver._evaluation.saved_run import METADATA, RESULTS, Metadata, read_metadata, read_rows
 from envserver._evaluation.summary import Row, Summary
 from envserver.protocol.output import Branch, RolloutOutput
 from envserver.workers.errors import ConfigError
 from envserver.workers.serializable import to_serializable
+
+_FREE_TO_CHANGE = (
+    *("output", "resume", "pass_reward", "priority", "server", "key", "model", "inference_url"),
+    *("workers", "max_workers", "worker", "broker", "retries"),
+    *("inference.api_key_var", "inference.startup_wait", "inference.outage_wait", "inference.health_wait"),
+)
+"""What may differ when a run is resumed. The model is compared as the server reports it."""
 
 
 def now() -> str:
@@ -45,12 +50,19 @@ def _encoded(value: Any) -> msgspec.Raw:
 class Recorder:
     """Looks at the folder at once, so that a refusal is quick, and writes to it only from `begin`."""
 
-    def __init__(self, folder: Path, resume: bool, settings: dict[str, Any], closing: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, resume: bool, settings: dict[str, Any], defaults: dict[str, Any], closing: ExitStack
+    ) -> None:
+        """`defaults` stand in for the options that did not exist when an earlier run was saved."""
         self._folder = folder
         self._closing = closing
         self._earlier = self._find_earlier_run(resume)
         if self._earlier:
-            self._refuse_changes(_decisive(self._earlier.settings), _decisive(settings))
+            before, after = _decisive(self._earlier.settings), _decisive(settings)
+            # A run on a --server saves none of the server's options, so there an absent one need not be new.
+            if settings.get("server") or not self._earlier.settings.get("server"):
+                before = {flag: value for flag, value in _decisive(defaults).items() if flag in after} | before
+            self._refuse_changes(before, after)
 
     def begin(self, metadata: Metadata, group_size: int) -> list[Row]:
         """Returns the rows already there. Rollouts that were scored together count only if all `group_size` are."""
@@ -136,10 +148,10 @@ def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _leaves(key: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
-    if ".".join(key) in FREE_TO_CHANGE:
+    if ".".join(key) in _FREE_TO_CHANGE:
         return
     if not isinstance(value, dict):
-        yield f"--{spell(key).removesuffix('.name')}", value
+        yield "--" + ".".join(key).replace("_", "-").removesuffix(".name"), value
         return
     for name, inner in value.items():
         yield from _leaves((*key, name), inner)

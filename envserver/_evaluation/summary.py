@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from envserver._cli.terminal import clipped, table
 from envserver.protocol.output import RolloutError
 
 
@@ -90,30 +89,3 @@ def _pass_at_k(by_task: Collection[list[float]], pass_reward: float) -> dict[int
         for k in range(1, most + 1)
         if k == most or k.bit_count() == 1
     }
-
-
-def summary_table(summary: Summary, taskset: str, model: str) -> str:
-    reward = "-" if summary.reward is None else f"{summary.reward:.3f}"
-    if summary.reward_standard_error is not None:
-        reward += f" +/- {summary.reward_standard_error:.3f} (standard error)"
-    return table(
-        [
-            ("taskset", taskset),
-            ("model", model),
-            ("tasks", str(summary.tasks)),
-            ("rollouts", f"{summary.rollouts} ({summary.scored} scored)"),
-            ("reward", reward),
-            *((f"pass@{k}", f"{chance:.3f}") for k, chance in summary.pass_at_k.items()),
-            ("errors", _percent(summary.error_rate)),
-            ("truncated", _percent(summary.truncation_rate)),
-            *((f"metric {name}", f"{mean:.3f}") for name, mean in summary.metrics.items()),
-            *(
-                (f"error {kind}", clipped(f"{seen.count} x {seen.sample}", 300))
-                for kind, seen in summary.errors.items()
-            ),
-        ]
-    )
-
-
-def _percent(rate: float | None) -> str:
-    return "-" if rate is None else f"{rate:.1%}"

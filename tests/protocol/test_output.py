@@ -5,11 +5,12 @@ import msgspec
 import numpy
 
 from envserver import Branch, RolloutOutput
+from envserver.protocol.output import extend_branch
 
 
 def branch():
     made = Branch()
-    made._extend(struct.pack("<2i", 7, 150_000), struct.pack("<i", 9), struct.pack("<f", -0.5))
+    extend_branch(made, struct.pack("<2i", 7, 150_000), struct.pack("<i", 9), struct.pack("<f", -0.5))
     return made
 
 

@@ -19,12 +19,6 @@ from envserver.workers.options import Options
 EMBEDDED_MAX_TOKENS = 64
 WITHHELD = ("bind", "worker_bind", "metrics_bind", "keys", "insecure")
 """The server of an evaluation is private to it."""
-FREE_TO_CHANGE = (
-    *("output", "resume", "pass_reward", "priority", "server", "key", "model", "inference_url"),
-    *("workers", "max_workers", "worker", "broker", "retries"),
-    *("inference.api_key_var", "inference.startup_wait", "inference.outage_wait", "inference.health_wait"),
-)
-"""What may differ when a run is resumed. The model is compared as the server reports it."""
 
 _SECRET_NAME = r"(?:api[-_]?key|key|token|secret|password|passwd|credentials?|auth|authorization)"
 _SECRET_OPTION = re.compile(rf"(.*[-_])?({_SECRET_NAME}|env|headers)", re.IGNORECASE)

@@ -82,6 +82,16 @@ def test_results_and_summary(cli, engine):
     assert rows(cli) == saved
 
 
+def test_an_option_newer_than_a_saved_run_counts_as_its_default(cli, engine):
+    cli.output(*command(engine), "-n", 1)
+    older = metadata(cli)
+    del older["settings"]["sampling"]["top_p"]
+    (cli.folder / "run/metadata.json").write_text(json.dumps(older))
+    resume = *command(engine), "-n", 1, "--resume"
+    assert "--sampling.top-p was 1.0, and is now 0.5" in cli.error(*resume, "--sampling.top-p", 0.5)
+    cli.output(*resume)
+
+
 def test_a_shuffle_draws_from_all_tasks(cli, engine):
     cli.output(*command(engine), "--taskset.size", 500, "-n", 3, "-s", "--seed", 4)
     assert {row["example_id"] for row in rows(cli)} == set(choose_examples(500, 3, 4))

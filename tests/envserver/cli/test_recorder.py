@@ -23,7 +23,7 @@ def begin(folder, closing, group_size=1, model="m", settings=None):
     metadata = Metadata(
         started="", taskset="t", model=model, expected_rollouts=6, settings=settings or {}, server=server
     )
-    recorder = Recorder(folder, True, metadata.settings, closing)
+    recorder = Recorder(folder, True, metadata.settings, {}, closing)
     return recorder, recorder.begin(metadata, group_size)
 
 

@@ -4,8 +4,9 @@ import statistics
 
 import pytest
 
+from envserver._cli.eval_tables import summary_table
 from envserver._evaluation.plan import choose_examples
-from envserver._evaluation.summary import Row, Tally, summary_table
+from envserver._evaluation.summary import Row, Tally
 from envserver.protocol.output import RolloutError
 
 
