@@ -40,10 +40,10 @@ class Dataset(Taskset[DatasetTask, DatasetConfig]):
     def __init__(self, config: DatasetConfig) -> None:
         super().__init__(config)
         if config.grader == "math":
-            from envserver.tasksets._answers import equivalence as _equivalence
+            from envserver.tasksets._answers import equivalence
 
-            _equivalence.warm_up()
-            self._is_equivalent = _equivalence.is_correct
+            equivalence.warm_up()
+            self._is_equivalent = equivalence.is_correct
         setattr(self, "correct" if config.grader == "math" else "equivalent", None)  # drops the reward not in use
 
     def load_tasks(self) -> Sequence[DatasetTask]:

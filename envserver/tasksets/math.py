@@ -24,13 +24,11 @@ class Math(Taskset[MathTask, MathConfig]):
     """The MATH problems, scored on whether the final answer is equivalent to the reference."""
 
     def __init__(self, config: MathConfig) -> None:
-        from envserver.tasksets._answers import (
-            equivalence as _equivalence,  # it needs the extra, which listing the tasksets does not
-        )
+        from envserver.tasksets._answers import equivalence  # here, since it needs an extra
 
         super().__init__(config)
-        _equivalence.warm_up()
-        self._is_correct = _equivalence.is_correct
+        equivalence.warm_up()
+        self._is_correct = equivalence.is_correct
 
     def load_tasks(self) -> Sequence[MathTask]:
         return tasks_from_rows(self.config, self._task, columns=("problem",))

@@ -90,11 +90,9 @@ class ArenaReferee(Referee):
     config: TextArenaConfig
 
     def setup(self) -> None:
-        from envserver.tasksets._games import (
-            arena as _arena,  # here, so that a runtime without the extra is refused at start-up
-        )
+        from envserver.tasksets._games import arena  # a runtime without the extra is then refused at start-up
 
-        self.new_game = partial(_arena.Game, _arena.registered(self.config.game))
+        self.new_game = partial(arena.Game, arena.registered(self.config.game))
 
     def deal(self, task: GameTask) -> "Game":
         return self.new_game(task.seed)
@@ -106,9 +104,9 @@ class TextArena(Games[GameTask, TextArenaConfig]):
     user = ArenaReferee
 
     def load_tasks(self) -> Iterator[GameTask]:
-        from envserver.tasksets._games import arena as _arena  # it needs the extra, which listing the tasksets does not
+        from envserver.tasksets._games import arena  # here, since it needs an extra
 
-        _arena.registered(self.config.game)
+        arena.registered(self.config.game)
         first = self.config.seed << 32
         return (GameTask(seed=first + number, info={"game": self.config.game}) for number in range(self.config.size))
 

@@ -35,14 +35,14 @@ class WordleReferee(Referee):
     config: WordleConfig
 
     def setup(self) -> None:
-        from envserver.tasksets._games import arena as _arena
+        from envserver.tasksets._games import arena
 
-        self.words, self.wordle = _secrets(self.config), _arena.wordle()
+        self.words, self.wordle = _secrets(self.config), arena.wordle()
 
     def deal(self, task: WordleTask) -> "Game":
-        from envserver.tasksets._games import arena as _arena
+        from envserver.tasksets._games import arena
 
-        return _arena.Game(lambda: self.wordle(task.secret, self.words, self.config.guesses), task.seed)
+        return arena.Game(lambda: self.wordle(task.secret, self.words, self.config.guesses), task.seed)
 
 
 class Wordle(Games[WordleTask, WordleConfig]):
@@ -60,9 +60,9 @@ class Wordle(Games[WordleTask, WordleConfig]):
 
 
 def _secrets(config: WordleConfig) -> frozenset[str]:
-    from envserver.tasksets._games import arena as _arena  # it needs the extra, which listing the tasksets does not
+    from envserver.tasksets._games import arena  # here, since it needs an extra
 
-    words = _listed_words(config.data) if config.data else _arena.plain_words()
+    words = _listed_words(config.data) if config.data else arena.plain_words()
     secrets = frozenset(word for word in words if len(word) == config.letters and word.isalpha())
     if not secrets:
         raise ConfigError(f"{config.data or 'the dictionary'} has no word of {config.letters} letters")

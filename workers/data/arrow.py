@@ -1,6 +1,5 @@
 """Rows of an Arrow table, and of a Parquet file."""
 
-import fcntl
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from envserver.workers.cache import cache_folder
+from envserver.workers.cache import build_once
 from envserver.workers.data.rows import SMALL
 from envserver.workers.errors import ConfigError
 
@@ -60,15 +59,11 @@ def _first_rows(file: pq.ParquetFile, limit: int | None) -> pa.Table | None:
 
 def _mapped(file: pq.ParquetFile, fingerprint: str) -> pa.Table:
     """Parquet cannot be read a row at a time, so the first worker unpacks it into a file that they all map."""
-    folder = cache_folder("data")
-    folder.mkdir(parents=True, exist_ok=True)
-    cached = folder / f"{fingerprint}.arrow"
-    with cached.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not cached.exists():
-            partial = cached.with_suffix(".partial")
-            with pa.ipc.new_stream(str(partial), file.schema_arrow) as writer:
-                for batch in file.iter_batches(_BATCH, use_threads=False):
-                    writer.write_batch(batch)
-            partial.replace(cached)
+
+    def unpack(draft: Path) -> None:
+        with pa.ipc.new_stream(str(draft), file.schema_arrow) as writer:
+            for batch in file.iter_batches(_BATCH, use_threads=False):
+                writer.write_batch(batch)
+
+    cached = build_once(f"data/{fingerprint}.arrow", unpack)
     return pa.ipc.open_stream(pa.memory_map(str(cached))).read_all()

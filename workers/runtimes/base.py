@@ -121,6 +121,13 @@ class Runtime(ABC, Generic[ConfigT]):
     async def reach(self, port: int) -> str:
         """The base URL by which a program inside reaches `port` on the worker's loopback."""
 
+    async def kill_all(self) -> bool:
+        """Kill every process that commands have started, detached ones too. Files stay, and new commands can run.
+
+        Return False if a process would not die, or if commands have broken the sandbox too badly to tell.
+        """
+        raise NotImplementedError(f"{type(self).__name__} cannot kill all of its processes")
+
     @classmethod
     async def existing(cls, config: ConfigT) -> Mapping[str, str]:
         """Every server's sandboxes, as {id for `remove`: label}. Empty where none can outlive its worker."""

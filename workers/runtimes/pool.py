@@ -12,6 +12,7 @@ from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.runtimes.base import Runtime, Sandbox, suggest_runtime, uninterrupted
 from envserver.workers.runtimes.reaper import RuntimeKind, reap_forever
+from envserver.workers.runtimes.start_limiter import StartLimiter
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -27,9 +28,7 @@ class RuntimePool:
         self.name = name
         self.config = self._kind.config
         self._retries = retries
-        self._start_slots = asyncio.Semaphore(self.config.concurrent_starts)
-        self._start_turn = asyncio.Lock()
-        self._next_start = 0.0
+        self._limiter: StartLimiter | None = None
         self._checked: set[Sandbox] = set()
         self._warm: dict[Sandbox, deque[tuple[float, asyncio.Task[Runtime]]]] = {}
         self._live: set[Runtime] = set()
@@ -53,7 +52,7 @@ class RuntimePool:
 
     async def start(self, sandbox: Sandbox) -> None:
         """Begins to reap orphans, and to keep sandboxes of this kind warm."""
-        self._reap()
+        self._open()
         self._warm.setdefault(sandbox, deque())
         self._refill(sandbox)
 
@@ -61,7 +60,7 @@ class RuntimePool:
         """A started sandbox that nobody has used. Give it back with `release`."""
         if self._closed:
             raise SandboxError("the worker is shutting down", retryable=False)
-        self._reap()
+        self._open()
         starting = self._take_warm(sandbox) or self._begin(sandbox)
         try:
             await asyncio.wait([starting])
@@ -81,14 +80,20 @@ class RuntimePool:
         self._warm.clear()
         await uninterrupted(self._destroy_all())
 
-    def _reap(self) -> None:
+    def _open(self) -> StartLimiter:
+        """Start the reaper and join the start limiter, on first use: a pool may be made outside the event loop."""
         self._reaper = self._reaper or asyncio.create_task(reap_forever(self._kind))
+        self._limiter = self._limiter or StartLimiter.join(self._kind.cls, self.config)
+        return self._limiter
 
     async def _destroy_all(self) -> None:
         tasks = [*self._starting, *([self._reaper] if self._reaper else [])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if limiter := self._limiter:
+            self._limiter = None
+            limiter.leave(self.config)
         await asyncio.gather(*self._stopping)
         await asyncio.gather(*map(self._destroy, list(self._live)))
 
@@ -125,8 +130,7 @@ class RuntimePool:
                 await asyncio.to_thread(self.check, sandbox)
             except ConfigError as error:
                 raise SandboxError(str(error), retryable=False) from None
-        async with self._start_slots:
-            await self._pace()
+        async with self._open().slot():
             runtime = self._kind.cls(self.config, sandbox)
             self._live.add(runtime)
             try:
@@ -145,12 +149,6 @@ class RuntimePool:
             raise SandboxError(f"a {self.name} sandbox did not start in {self.config.start_timeout:g} s") from None
         except OSError as error:
             raise SandboxError(f"a {self.name} sandbox did not start: {error}") from error
-
-    async def _pace(self) -> None:
-        if rate := self.config.starts_per_second:
-            async with self._start_turn:
-                await asyncio.sleep(max(0.0, self._next_start - time.monotonic()))
-                self._next_start = time.monotonic() + 1 / rate
 
     async def _destroy(self, runtime: Runtime) -> None:
         if runtime not in self._live:

@@ -1,16 +1,13 @@
 """What a tool server needs inside a sandbox that has nothing but Python."""
 
-import hashlib
-import importlib
 import io
-import shutil
 import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from envserver.workers.errors import ConfigError
-from envserver.workers.runtimes.shared_folder import build_once, shared_root
+from envserver.workers.runtimes.host_python import shared_packages
 
 _LIBRARIES = (
     "annotated_types",
@@ -28,28 +25,17 @@ _LIBRARIES = (
 
 def libraries() -> Path:
     """A folder with the libraries that the authoring API imports. Every sandbox can read it."""
-    files = [Path(str(importlib.import_module(name).__file__)) for name in _LIBRARIES]
-    version = hashlib.sha256(repr([(file, file.stat().st_mtime_ns) for file in files]).encode()).hexdigest()[:16]
-
-    def copy(draft: Path) -> None:
-        for file in files:
-            if file.name == "__init__.py":
-                shutil.copytree(file.parent, draft / file.parent.name)
-            else:
-                shutil.copy2(file, draft)
-
-    build_once(folder := shared_root() / f"tool-server-{version}", copy)
-    return folder
+    return shared_packages(_LIBRARIES)
 
 
 def sources(classes: list[type]) -> bytes:
     """A zip of envserver's code and of the Python files that these classes come with. It holds no data file."""
-    files = dict(_package("envserver.protocol")) | dict(_package("envserver.workers"))
+    files = dict(_package_files("envserver.protocol")) | dict(_package_files("envserver.workers"))
     files["envserver/__init__.py"] = _file("envserver")
     for cls in classes:
         if "<locals>" in cls.__qualname__ or not _file(cls.__module__).is_file():
             raise ConfigError(f"{cls.__name__} must be defined at the top of a module to run in a runtime of its own")
-        files |= _around(cls.__module__)
+        files |= _files_with(cls.__module__)
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
         # A package with no __init__.py is found only by its folder's own entry.
@@ -60,18 +46,18 @@ def sources(classes: list[type]) -> bytes:
     return archive.getvalue()
 
 
-def _around(module: str) -> dict[str, Path]:
+def _files_with(module: str) -> dict[str, Path]:
     """A module's whole package; or, for a lone file, the files beside it that have been imported."""
     top, file = module.partition(".")[0], _file(module)
     if top == "envserver":  # a built-in taskset, which needs its neighbours and not the broker or the viewer
-        return dict(_package(module.rpartition(".")[0]))
+        return dict(_package_files(module.rpartition(".")[0]))
     if hasattr(sys.modules.get(top), "__path__"):
-        return dict(_package(top))
+        return dict(_package_files(top))
     loaded = {f"{name}.py": _file(name) for name in list(sys.modules) if name.isidentifier()}
     return {name: path for name, path in loaded.items() if path.parent == file.parent and path.suffix == ".py"}
 
 
-def _package(name: str) -> Iterator[tuple[str, Path]]:
+def _package_files(name: str) -> Iterator[tuple[str, Path]]:
     for folder in sys.modules[name].__path__:
         for path in Path(folder).rglob("*.py"):
             yield f"{name.replace('.', '/')}/{path.relative_to(folder)}", path

@@ -18,7 +18,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
 from envserver.tasksets._code.guest import OUT_OF_TIME
 from envserver.tasksets._code.outputs import same_json, same_text
-from envserver.tasksets._shared.processes import NO_TIMEOUT, end_processes
+from envserver.tasksets._shared.timeouts import NO_TIMEOUT
 from envserver.tasksets._shared.replies import AnswerConfig, conclusion
 
 ASK_FOR_A_BLOCK = "Give your final answer as one complete ```python code block. Use the standard library only."
@@ -113,7 +113,7 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
         request |= {"program": program, "preamble": task.preamble, "function": task.function}
         if test.kind != "check":
             stdin = _sized(request | {"input": test.input.encode(errors="replace")})
-        elif await end_processes(runtime):  # a harness with a shell may have left one that waits for the check
+        elif await runtime.kill_all():  # a harness with a shell may have left one that waits for the check
             stdin = _sized(request) + _sized(test.input)
         else:
             return "the sandbox is broken"

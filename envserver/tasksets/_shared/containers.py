@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from envserver import Rollout, Runtime, Sandbox, Task, Taskset, TasksetConfig, WriteError, reward
-from envserver.tasksets._shared.processes import NO_TIMEOUT, end_processes
+from envserver.tasksets._shared.timeouts import NO_TIMEOUT
 
 _TIMEOUT = 300.0
 """Seconds for a command that only moves files."""
@@ -34,7 +34,7 @@ class ContainerTaskset(Taskset[TaskT, ConfigT]):
     async def solved(self, task: TaskT, rollout: Rollout) -> float:
         runtime = await rollout.runtime()
         try:
-            if not self.keeps_processes(task) and not await end_processes(runtime):
+            if not self.keeps_processes(task) and not await runtime.kill_all():
                 raise CommandFailed("the agent's processes could not be ended")
             return await self.grade(task, rollout)
         except (CommandFailed, WriteError) as error:

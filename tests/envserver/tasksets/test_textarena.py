@@ -7,7 +7,7 @@ import nltk
 import pytest
 
 from envserver import ConfigError
-from envserver.tasksets._games import arena as _arena
+from envserver.tasksets._games import arena
 from envserver.tasksets.textarena import _move
 from tests.support.engine import StandIn
 from tests.support.rollouts import worker
@@ -65,8 +65,8 @@ Sudoku-v0 ThreeCardMonte-v0 TowerOfHanoi-v0"""
 
 @pytest.mark.parametrize("name", GAMES.split())
 def test_a_game_repeats_leaves_the_process_alone_and_pays_nothing_for_a_forfeit(name, capsys):
-    build, before = _arena.registered(name), random.getstate()
-    game, again = _arena.Game(build, 1), _arena.Game(build, 1)
+    build, before = arena.registered(name), random.getstate()
+    game, again = arena.Game(build, 1), arena.Game(build, 1)
     assert game.news() == again.news() != ""
     assert [game.play("[]"), game.play("[]")] == [False, True]
     assert game.result()[0] == 0
@@ -83,7 +83,7 @@ async def test_a_lost_game_is_0_unless_partial_credit_is_asked_for():
 
 
 async def test_a_move_that_crashes_the_game_loses_it(monkeypatch):
-    monkeypatch.setattr(_arena.Game, "play", lambda self, move: int(move))
+    monkeypatch.setattr(arena.Game, "play", lambda self, move: int(move))
     output = await play("textarena", "[1]")
     assert (output.reward, output.error) == (0, None)
     assert "crashed" in output.info["outcome"]

@@ -11,8 +11,9 @@ from structlog.testing import capture_logs
 
 from envserver import ConfigError
 from envserver.workers.harnesses.agents.terminus import Terminus, TerminusConfig
-from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, Interpreter, install
-from envserver.workers.runtimes.shared_folder import shared_root
+from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, install
+from envserver.workers.runtimes.host_python import Interpreter
+from envserver.workers.cache import shared_root
 
 pytest.importorskip("uv")
 
@@ -35,7 +36,7 @@ def make_wheel(pins):
 
 async def test_rivals_install_once_and_the_folder_works_anywhere(pins, tmp_path):
     make_wheel(pins)
-    python = await Interpreter.at(sys.executable)
+    python = Interpreter.at(sys.executable)
     with capture_logs() as logs:
         [folder] = set(await asyncio.gather(*(install("tiny", pins, python) for _ in range(4))))
     assert len(logs) == 1
@@ -50,9 +51,7 @@ async def test_rivals_install_once_and_the_folder_works_anywhere(pins, tmp_path)
 async def test_a_failed_install_names_its_cause_and_is_never_taken_for_a_whole_one(pins):
     with pytest.raises(ConfigError, match=r"cannot install tiny: .*tiny-1-py3"):
         await install("tiny", pins)
-    [lock] = (shared_root() / "agents").glob("*.lock")
-    (left_over := lock.with_suffix(".partial") / PACKAGES).mkdir(parents=True, exist_ok=True)
-    (left_over / "half.py").touch()
+    assert not [path for path in (shared_root() / "agents").iterdir() if path.is_dir()]
 
     make_wheel(pins)
     folder = await install("tiny", pins)

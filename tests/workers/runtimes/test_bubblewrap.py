@@ -14,9 +14,9 @@ import pytest
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.runtimes.base import Sandbox
-from envserver.workers.runtimes.bubblewrap import host as bubblewrap_host
+from envserver.workers.runtimes.bubblewrap import host
 from envserver.workers.runtimes.pool import RuntimePool
-from envserver.workers.runtimes.shared_folder import shared_root
+from envserver.workers.cache import shared_root
 from tests.support.runtimes import RuntimeCase, open_pool
 
 CASE = RuntimeCase("sandbox")
@@ -38,7 +38,7 @@ async def test_what_cannot_work_is_refused(pool, asked, reason):
 
 
 def test_a_missing_bwrap_is_refused_with_the_remedy(tmp_path):
-    program = "from envserver.workers.runtimes import bubblewrap_host as host; print(host.problem())"
+    program = "from envserver.workers.runtimes.bubblewrap import host; print(host.problem())"
     said = subprocess.run([sys.executable, "-c", program], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
     assert "apt install bubblewrap" in said.stdout
 
@@ -47,7 +47,7 @@ def test_a_missing_bwrap_is_refused_with_the_remedy(tmp_path):
 @pytest.mark.parametrize("asked", [Sandbox(isolated=True), Sandbox(image="debian")])
 def test_a_host_without_linux_is_sent_to_a_runtime_that_works_there(name, asked, monkeypatch):
     pool = RuntimePool(name, {}, RetryPolicy())
-    monkeypatch.setattr(bubblewrap_host, "problem", bubblewrap_host.problem.__wrapped__)
+    monkeypatch.setattr(host, "problem", host.problem.__wrapped__)
     with pytest.raises(ConfigError, match=r"use --runtime modal or prime$"), monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "darwin")
         pool.check(asked)

@@ -232,3 +232,14 @@ async def test_the_worker_reaches_a_port_inside(runtime):
             return None
 
     assert await eventually(fetch) == "served"
+
+
+async def test_kill_all_ends_running_and_detached_commands_and_keeps_the_sandbox(runtime):
+    detached = (await runtime.run("echo kept >file; setsid sleep 300 >/dev/null 2>&1 & echo $!")).stdout.strip()
+    running = await runtime.background("sleep 300")
+    is_alive = ["grep", "-q", "^State:.[^Z]", f"/proc/{detached}/status"]
+    assert (await runtime.run(is_alive)).exit_code == 0
+    assert await runtime.kill_all()
+    assert await running.wait() == 137
+    assert (await runtime.run(is_alive)).exit_code != 0
+    assert await runtime.read("file") == b"kept\n"

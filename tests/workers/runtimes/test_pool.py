@@ -170,3 +170,24 @@ async def test_closing_destroys_all_and_fails_those_who_wait(make_pool, provider
     assert [type(outcome) for outcome in await waiting] == [SandboxError] * 3
     with pytest.raises(SandboxError, match="shutting down"):
         await pool.acquire(ANY)
+
+
+async def test_pools_of_one_runtime_share_the_limit_on_concurrent_starts(make_pool, provider):
+    provider.may_start.clear()
+    pools = [make_pool(concurrent_starts=20), make_pool(concurrent_starts=30), make_pool()]  # the default is 16
+    for pool in pools:
+        pool.check(ANY)
+    acquiring = asyncio.gather(*(pool.acquire(ANY) for pool in pools for _ in range(15)))
+    await until(lambda: len(provider.made) >= 20)
+    for _ in range(200):
+        await asyncio.sleep(0)
+    assert len(provider.made) == 20
+    provider.may_start.set()
+    assert len(set(await acquiring)) == 45
+
+
+async def test_pools_of_one_runtime_share_the_start_rate(make_pool):
+    pools = [make_pool(starts_per_second=20) for _ in range(5)]
+    began = time.monotonic()
+    await asyncio.gather(*(pool.acquire(ANY) for pool in pools))
+    assert time.monotonic() - began >= 0.19

@@ -10,7 +10,6 @@ import socket
 
 import pytest
 
-from envserver.tasksets._shared.processes import end_processes
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.labels import Label
@@ -112,11 +111,11 @@ async def test_a_command_that_breaks_the_guest_is_a_result_and_the_sandbox_works
     assert await digests(runtime, url, 10, 1) == "1"
 
 
-async def test_a_detached_process_is_ended_before_grading(pool):
+async def test_kill_all_ends_a_detached_process_that_has_no_mark(pool):
     runtime = await pool.acquire(Sandbox())
     pid = (await runtime.run("env -i setsid sleep 999 >/dev/null 2>&1 & echo $!")).stdout.strip()
     assert (await runtime.run(f"test -e /proc/{pid}")).exit_code == 0
-    assert await end_processes(runtime)
+    assert await runtime.kill_all()
     assert (await runtime.run(f"test -e /proc/{pid}")).exit_code == 1  # not even a zombie
 
 

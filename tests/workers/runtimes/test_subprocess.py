@@ -9,7 +9,7 @@ import pytest
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes.base import Sandbox, WriteError
-from envserver.workers.runtimes.subprocess import cleanup as strays
+from envserver.workers.runtimes.process_tree import MARK, ProcessTable
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
 
 
@@ -98,8 +98,8 @@ async def test_stopping_leaves_no_process_and_no_folder(pool, tmp_path):
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc")
 def test_a_process_keeps_its_mark_while_it_changes_program():
     again = 'exec sh -c "$0" "$0"'
-    with subprocess.Popen(["sh", "-c", again, again], env={**os.environ, strays.MARK: "marked"}) as process:
+    with subprocess.Popen(["sh", "-c", again, again], env={**os.environ, MARK: "marked"}) as process:
         try:
-            assert {strays._mark(process.pid) for _ in range(2000)} == {"marked"}
+            assert {ProcessTable().mark(process.pid) for _ in range(2000)} == {"marked"}
         finally:
             process.kill()

@@ -1,5 +1,6 @@
 """Agents that come from PyPI, at the versions in `pins/`."""
 
+import asyncio
 import json
 import sys
 from abc import abstractmethod
@@ -8,8 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from envserver.workers.errors import ConfigError
-from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, Interpreter, install
+from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, install
 from envserver.workers.harnesses.program import AGENT_TIMEOUT, Assignment, Launch, ProgramConfig, ProgramHarness
+from envserver.workers.runtimes.host_python import Interpreter
 
 _HERE = Path(__file__).parent
 _GAVE_UP = 75  # an exit code that Python itself never gives
@@ -55,7 +57,7 @@ class PythonAgent(ProgramHarness[PythonConfigT]):
         """What the driver needs, besides the prompt, the model and the folder."""
 
     async def prepare(self) -> None:
-        python = await Interpreter.at(self.config.python or sys.executable)
+        python = await asyncio.to_thread(Interpreter.at, self.config.python or sys.executable)
         if python.version < self.oldest_python:
             needed = ".".join(map(str, self.oldest_python))
             raise ConfigError(f"{self.name} needs Python {needed} or later: name one with --harness.python")

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from envserver.workers.runtimes.bubblewrap import layout, seccomp
 from envserver.workers.runtimes.host_python import BASE_PYTHON
-from envserver.workers.runtimes.shared_folder import shared_root
+from envserver.workers.cache import shared_root
 
 _NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
-_LIFE = "--as-pid-1 --die-with-parent --new-session --chdir /"
-_INIT_CAPABILITIES = ("SETUID", "SETGID", "KILL", "CHOWN", "SYS_PTRACE")
+_LIFETIME = "--as-pid-1 --die-with-parent --new-session --chdir /"
+_SUPERVISOR_CAPABILITIES = ("SETUID", "SETGID", "KILL", "CHOWN", "SYS_PTRACE")
 _UNMAPPED_USER = 65534  # how a user namespace shows the host's root when it has no name for it
 SMALLEST_LIMIT = 1 << 20
 
@@ -28,10 +28,10 @@ def is_root() -> bool:
 
 @functools.cache
 def command() -> tuple[str, ...]:
-    words = [shutil.which("bwrap") or "bwrap", *_NAMESPACES.split(), *_LIFE.split(), "--cap-drop", "ALL"]
+    words = [shutil.which("bwrap") or "bwrap", *_NAMESPACES.split(), *_LIFETIME.split(), "--cap-drop", "ALL"]
     if not is_root():
         return (*words, "--unshare-user")
-    return (*words, *(word for name in _INIT_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")))
+    return (*words, *(word for name in _SUPERVISOR_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")))
 
 
 @functools.cache

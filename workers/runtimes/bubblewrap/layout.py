@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from envserver.workers.runtimes.shared_folder import shared_root
+from envserver.workers.cache import shared_root
 
 HOME = "/var/home"
-INIT = "/etc/init.pyc"
+SUPERVISOR = "/etc/init.pyc"
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "protocols", "services")

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import importlib.util
-import marshal
 import math
 import os
 import platform
@@ -18,14 +16,14 @@ from pathlib import Path
 from pydantic import ByteSize, DirectoryPath, Field, PositiveInt
 
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import network
+from envserver.workers.runtimes import network, process_tree
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, suggest_runtime
 from envserver.workers.runtimes.bubblewrap import host, layout, seccomp
-from envserver.workers.runtimes.host_python import BASE_PYTHON
+from envserver.workers.runtimes.host_python import BASE_PYTHON, as_bytecode
 from envserver.workers.runtimes.pipes import when_ended
 from envserver.workers.runtimes.process import Process
-from envserver.workers.runtimes.shared_folder import shared_root
-from envserver.workers.runtimes.supervisor import program as init
+from envserver.workers.cache import shared_root
+from envserver.workers.runtimes.supervisor import program
 from envserver.workers.runtimes.supervisor.client import SupervisorClient, memory_file
 
 _UNUSED_USERS = range(0x7000_0000, 0x7FFE_0000)
@@ -51,7 +49,7 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
     def __init__(self, config: BubblewrapConfig, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
         self._read_only = tuple(folder.absolute() for folder in config.read_only)
-        self._inside: SupervisorClient | None = None
+        self._supervisor: SupervisorClient | None = None
         self._bwrap: subprocess.Popen[bytes] | None = None
         self._ended = asyncio.Event()
 
@@ -89,9 +87,9 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
             raise SandboxError(f"bubblewrap did not start: {complaint[-500:]}") from None
 
     async def stop(self) -> None:
-        inside, self._inside = self._inside, None
-        if inside:
-            await inside.close()
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor:
+            await supervisor.close()
         if self._bwrap:
             try:
                 async with asyncio.timeout(_STOP_TIMEOUT):
@@ -108,6 +106,9 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
         path = f"{BASE_PYTHON.parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         variables = {"PATH": path, "HOME": layout.HOME, "USER": "sandbox", "LANG": "C.UTF-8", **env}
         return await self._connected().spawn(argv, stdin, variables, cwd, output_limit)
+
+    async def kill_all(self) -> bool:
+        return await self._connected().kill_all()
 
     async def reach(self, port: int) -> str:
         network.require_route(self.sandbox)
@@ -130,29 +131,29 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
         return ["bash", "-c", "--", script]
 
     def _connected(self) -> SupervisorClient:
-        if not self._inside:
+        if not self._supervisor:
             raise SandboxError("the sandbox has been stopped", retryable=False)
-        return self._inside
+        return self._supervisor
 
     def _launch(self, user: int | None) -> "subprocess.Popen[bytes]":
         uid, gid = (user, user) if user else (os.getuid(), os.getgid())
         open_network = self.sandbox.network == "open"
         contents = {
-            layout.INIT: _init_bytecode(),
+            layout.SUPERVISOR: as_bytecode(process_tree, program),
             "/etc/passwd": f"sandbox:x:{uid}:{gid}::{layout.HOME}:/bin/bash\n".encode(),
             "/etc/group": f"sandbox:x:{gid}:\n".encode(),
         }
         if not open_network:
             contents["/etc/hosts"] = b"127.0.0.1 localhost sandbox\n"
         own_end, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._inside = SupervisorClient(own_end)
+        self._supervisor = SupervisorClient(own_end)
         with its_end, contextlib.ExitStack() as stack:
             files = {path: stack.enter_context(memory_file(data)) for path, data in contents.items()}
             disk = self.sandbox.disk or self.config.disk
             argv = [*host.command(), *([] if open_network else ["--unshare-net"])]
             argv += layout.arguments(self.workdir, disk, open_network, self._read_only, files)
             return subprocess.Popen(
-                [*argv, str(BASE_PYTHON), "-IS", layout.INIT],
+                [*argv, str(BASE_PYTHON), "-IS", layout.SUPERVISOR],
                 stdin=its_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -160,13 +161,6 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
                 env={},
                 start_new_session=True,
             )
-
-
-@functools.cache
-def _init_bytecode() -> bytes:
-    """As a .pyc file, since compiling it would take a fifth of each start."""
-    code = compile(Path(init.__file__).read_bytes(), "init.py", "exec")
-    return importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code)
 
 
 @functools.cache

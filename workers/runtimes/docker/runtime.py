@@ -16,13 +16,14 @@ from typing import Any, TypeVar
 from pydantic import ByteSize, Field, PositiveInt
 
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import network
+from envserver.workers.runtimes import network, process_tree
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, suggest_runtime
-from envserver.workers.runtimes.docker import bundle as docker_bundle
+from envserver.workers.runtimes.host_python import standalone_command
+from envserver.workers.runtimes.supervisor import program
 from envserver.workers.runtimes.docker import engine
-from envserver.workers.runtimes.docker import init as docker_init
+from envserver.workers.runtimes.docker import supervisor
 from envserver.workers.runtimes.process import Process
-from envserver.workers.runtimes.shared_folder import shared_root
+from envserver.workers.cache import shared_root
 from envserver.workers.runtimes.supervisor.client import SupervisorClient
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ T = TypeVar("T")
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]  # what apt and pip need
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SMALLEST_MEMORY, _SMALLEST_DISK = 32 << 20, 1 << 20
-_LOOK_INTERVAL = 1.0
+_POLL_INTERVAL = 1.0
 _threads = ThreadPoolExecutor(engine.CONNECTIONS, "docker")  # slow calls would fill the loop's own few threads
 
 
@@ -58,7 +59,7 @@ class DockerRuntime(Runtime[DockerConfig]):
         super().__init__(config, sandbox)
         self._name = str(self.label)
         self._in_memory = config.disk_in_memory and self.sandbox.disk is not None
-        self._inside: SupervisorClient | None = None
+        self._supervisor: SupervisorClient | None = None
         self._env: dict[str, str] = {}
 
     @classmethod
@@ -85,9 +86,9 @@ class DockerRuntime(Runtime[DockerConfig]):
             covered = await _call(engine.archive, self._name, self.workdir) if self._in_memory else None
             await _call(engine.start, self._name)
             connection = await self._accept(listener)
-        self._inside = SupervisorClient(connection, lambda: _call(engine.ran_out_of_memory, self._name, began))
+        self._supervisor = SupervisorClient(connection, lambda: _call(engine.ran_out_of_memory, self._name, began))
         try:
-            await self._inside.configure(image.user, self.workdir, str(shared_root()))
+            await self._supervisor.configure(image.user, self.workdir, str(shared_root()))
         except SandboxError:
             raise SandboxError(f"cannot make {self.workdir} for the image's user {image.user or 'root'!r}") from None
         self._env = {"PATH": _PATH, "LANG": "C.UTF-8"} | image.env
@@ -99,15 +100,18 @@ class DockerRuntime(Runtime[DockerConfig]):
             await self._store('cd "$1" && exec tar -xof - --strip-components=1', self.workdir, covered)
 
     async def stop(self) -> None:
-        inside, self._inside = self._inside, None
-        if inside:
-            await inside.close()
+        client, self._supervisor = self._supervisor, None
+        if client:
+            await client.close()
         await self.remove(self.config, self._name)
 
     async def _spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
         return await self._connected().spawn(argv, stdin, {**self._env, **env}, cwd, output_limit)
+
+    async def kill_all(self) -> bool:
+        return await self._connected().kill_all()
 
     async def reach(self, port: int) -> str:
         network.require_route(self.sandbox)
@@ -133,14 +137,14 @@ class DockerRuntime(Runtime[DockerConfig]):
         _socket_path(sandbox_id).unlink(missing_ok=True)
 
     def _connected(self) -> SupervisorClient:
-        if not self._inside:
+        if not self._supervisor:
             raise SandboxError("the sandbox has been stopped", retryable=False)
-        return self._inside
+        return self._supervisor
 
     async def _accept(self, listener: socket.socket) -> socket.socket:
         accepting = asyncio.ensure_future(asyncio.get_running_loop().sock_accept(listener))
         try:
-            while not (await asyncio.wait([accepting], timeout=_LOOK_INTERVAL))[0]:
+            while not (await asyncio.wait([accepting], timeout=_POLL_INTERVAL))[0]:
                 if not await _call(engine.is_running, self._name):
                     raise SandboxError("the container ended as it started")
             return accepting.result()[0]
@@ -165,7 +169,7 @@ class DockerRuntime(Runtime[DockerConfig]):
             raise SandboxError(f"with disk-in-memory, the workdir cannot hold {shared_root()}", retryable=False)
         settings = {
             "Image": name,
-            "Entrypoint": docker_bundle.command(shared_root()),
+            "Entrypoint": standalone_command(shared_root(), process_tree, program, supervisor),
             "User": "0:0",
             "WorkingDir": "/",
             "Hostname": "sandbox",
@@ -180,7 +184,7 @@ class DockerRuntime(Runtime[DockerConfig]):
         return image
 
     def _confinement(self) -> dict[str, Any]:
-        mounts = {str(shared_root()): shared_root(), docker_init.SOCKET_PATH: _socket_path(self._name)}
+        mounts = {str(shared_root()): shared_root(), supervisor.SOCKET_PATH: _socket_path(self._name)}
         return {
             "Mounts": [
                 {"Type": "bind", "Source": str(source), "Target": target, "ReadOnly": True}

@@ -17,9 +17,10 @@ from envserver.workers.runtimes import network
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, WriteError
 from envserver.workers.runtimes.process import KILLED, Process
 from envserver.workers.runtimes.remote import wire
-from envserver.workers.runtimes.remote.link import GUEST_COMMAND, Link, Stream
+from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GuestLink, Stream
 
 _KILL_TIMEOUT = 60.0
+_KILL_ALL_TIMEOUT = 120.0
 _RELINK_TIMEOUT = 60.0
 
 
@@ -39,7 +40,7 @@ class RemoteRuntime(Runtime[ConfigT]):
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
         self._image = sandbox.image or config.image
-        self._link: Link | None = None
+        self._link: GuestLink | None = None
         self._relinking = asyncio.Lock()
         self._numbers = itertools.count(1)
         self._stopped = False
@@ -80,6 +81,18 @@ class RemoteRuntime(Runtime[ConfigT]):
         command.number, command.reply = (await self._linked()).spawn(command, argv, stdin, env, cwd, output_limit)
         return command
 
+    async def kill_all(self) -> bool:
+        link = await self._linked()
+        try:
+            async with asyncio.timeout(_KILL_ALL_TIMEOUT):
+                answer = await link.ask(wire.KILL_ALL, "")
+        except TimeoutError:
+            await link.close()
+            answer = None
+        if answer is None:
+            await self._linked()  # raises if it was the provider, and not a command, that ended the guest
+        return answer == b"1"
+
     async def reach(self, port: int) -> str:
         network.require_route(self.sandbox)
         if port not in self._reached:
@@ -101,7 +114,7 @@ class RemoteRuntime(Runtime[ConfigT]):
             self._exposed[port] = await self._relays.to_sandbox(connect)
         return self._exposed[port]
 
-    async def _linked(self) -> Link:
+    async def _linked(self) -> GuestLink:
         """The guest. If a command has killed it, a new one takes its place and its ports."""
         try:
             # The first has the start's time-out. Waiting on for a later one would use up the policy's time.
@@ -111,7 +124,7 @@ class RemoteRuntime(Runtime[ConfigT]):
                 if self._link and self._link.failure:
                     raise SandboxError(f"the provider's stream broke: {self._link.failure}")
                 if not self._link or self._link.ended:
-                    self._link = Link(await self._execute(GUEST_COMMAND), self._numbers, self._reached)
+                    self._link = GuestLink(await self._execute(GUEST_COMMAND), self._numbers, self._reached)
                     for port, inside in self._reached.items():
                         self._link.ask(wire.LISTEN, f"{port} {inside}")
                 await self._link.ready()

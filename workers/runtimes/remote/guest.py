@@ -18,9 +18,10 @@ import sys
 from pathlib import Path
 from typing import IO
 
+from envserver.workers.runtimes.process_tree import MARK, ProcessTable, kill_descendants, kill_tree, send_signal
 from envserver.workers.runtimes.remote import wire
 
-_MARK = b"_ENVSERVER_COMMAND"  # descendants inherit it, even those that leave the session and outlive their parents
+_PROCESSES = ProcessTable()
 _NAME = b"envserver-guest"  # so that `pkill python` passes it by
 _PIPE_SIZE = 1 << 20
 _FLOOD_INTERVAL = 1.0
@@ -102,8 +103,12 @@ class Guest:
             await self.spawn(number, data)
         elif kind == wire.KILL:
             command = self.running.get(int(data))
-            _kill(data, command[0].pid if command else None)
+            kill_tree(_PROCESSES, leader=command[0].pid if command else None, mark=f"{int(data)}/")
             send(wire.DONE, number)
+        elif kind == wire.KILL_ALL:
+            all_ended = kill_descendants(_PROCESSES, self.reap)
+            kill_tree(_PROCESSES, mark="")  # what an earlier guest started is no descendant of this one
+            send(wire.DONE, number, b"%d" % all_ended)
         elif kind == wire.LISTEN:
             send(wire.DONE, number, await self.listen(*map(int, data.split())))
         elif kind == wire.OPEN:
@@ -125,7 +130,7 @@ class Guest:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**variables, _MARK: b"%d" % number},
+                env={**variables, MARK.encode(): b"%d/" % number},
                 cwd=cwd.encode(),
                 start_new_session=True,
             )
@@ -167,44 +172,13 @@ class Guest:
         _write(data)
 
 
-def _kill(mark: bytes, leader: int | None) -> None:
-    """Kills `leader`, all that carry `mark`, and the descendants and sessions of those."""
-    killed: set[int] = set()
-    for _ in range(100):
-        stats = {pid: fields for pid in _pids() if (fields := _proc(pid, "stat").rpartition(b")")[2].split())}
-        found = {
-            pid for pid in stats if pid == leader or b"%s=%s" % (_MARK, mark) in _proc(pid, "environ").split(b"\0")
-        }
-        sessions = {int(stats[pid][3]) for pid in found}
-        while more := {pid for pid, row in stats.items() if int(row[1]) in found or int(row[3]) in sessions} - found:
-            found |= more
-        if found <= killed:
-            return
-        for pid in found - killed:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        killed |= found
-
-
-def _pids() -> list[int]:
-    return [int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()]
-
-
-def _proc(pid: int, name: str) -> bytes:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    except OSError:
-        return b""
-
-
 def main() -> None:
     async def serve() -> None:
         await Guest().serve()
 
-    for pid in _pids():
-        if _proc(pid, "comm").strip() == _NAME:  # the worker has given up on that one, but it holds the ports
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+    for pid in _PROCESSES.pids():
+        if _PROCESSES.read(pid, "comm").strip() == _NAME:  # the worker has given up on that one, but it holds the ports
+            send_signal(pid)
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_bytes(_NAME)
     # A process that detaches then falls to this one, where it is found and ended before grading.

@@ -5,11 +5,12 @@ import contextlib
 import json
 from collections.abc import AsyncIterable, Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from envserver.workers.errors import SandboxError
+from envserver.workers.runtimes import process_tree
+from envserver.workers.runtimes.host_python import as_script
 from envserver.workers.runtimes.process import Capture, Process
-from envserver.workers.runtimes.remote import guest as remote_guest
+from envserver.workers.runtimes.remote import guest
 from envserver.workers.runtimes.remote import wire
 
 _LARGEST_WRITE = 1 << 20
@@ -24,19 +25,14 @@ class Stream:
     stderr: AsyncIterable[bytes]
 
 
-def _guest_source() -> bytes:
-    """The guest and the module that it imports, as one script."""
-    shared, guest = (Path(str(module.__file__)).read_text() for module in (wire, remote_guest))
-    guest = guest.replace("from envserver.workers.runtimes.remote import wire", "")
-    return f"wire = type(sys)('wire'); exec({shared!r}, vars(wire)); exec({guest!r}); main()".encode()
-
-
 # The source is the first thing on its standard input. On the command line it would match any `pkill -f`.
-GUEST_SOURCE = _guest_source()
+GUEST_SOURCE = as_script(process_tree, wire, guest)
 GUEST_COMMAND = ("python3", "-ISc", f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
 
 
-class Link:
+class GuestLink:
+    """Sends requests to one guest, and routes its frames to commands and connections."""
+
     def __init__(self, stream: Stream, numbers: Iterator[int], open_ports: Container[int]) -> None:
         """`numbers` lasts from one guest to the next. The guest may connect to the worker's `open_ports` alone."""
         self.failure: Exception | None = None

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 #
 #   to the guest    SPAWN    JSON [argv, env, cwd, output limit], a newline, and all of the standard input
 #                   KILL     a command's number; answered by DONE
+#                   KILL_ALL nothing; answered by DONE with 1 if every process has ended, or else 0
 #                   LISTEN   "the worker's port, the port inside or 0 for any"; answered by DONE with the port inside
 #   to the worker   READY    nothing; the guest's first frame
 #                   STDOUT, STDERR, and last EXIT with the exit code
@@ -23,7 +24,7 @@ from collections.abc import Awaitable, Callable, Iterator
 #                   ABORT    nothing
 #
 # Numbers in the data are decimal text, with a space between two.
-READY, SPAWN, KILL, LISTEN, DONE, STDOUT, STDERR, SKIPPED, EXIT, OPEN, DATA, ABORT = range(12)
+READY, SPAWN, KILL, KILL_ALL, LISTEN, DONE, STDOUT, STDERR, SKIPPED, EXIT, OPEN, DATA, ABORT = range(13)
 HEADER = struct.Struct("!BII")
 CHUNK = 1 << 16
 LOOPBACK = "127.0.0.1"

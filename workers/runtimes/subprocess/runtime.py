@@ -5,7 +5,6 @@ import contextlib
 import errno
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +23,8 @@ from envserver.workers.runtimes.base import (
 )
 from envserver.workers.runtimes.pipes import Pipes, when_ended
 from envserver.workers.runtimes.process import CANNOT_RUN, NOT_FOUND, Process, Unstarted
-from envserver.workers.runtimes.subprocess import cleanup as strays
+from envserver.workers.runtimes.process_tree import MARK
+from envserver.workers.runtimes.subprocess import cleanup
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "USER", "LOGNAME")
 _HOST_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
@@ -47,7 +47,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         self._env = {name: os.environ[name] for name in (*_INHERITED, *config.pass_env) if name in os.environ}
         self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
         self._commands = 0
-        self._bystanders: strays.Processes = frozenset()
+        self._bystanders: cleanup.Processes = frozenset()
         self._running: set[_Child] = set()
         self._pipes: set[Pipes] = set()
         self._stopped = False
@@ -70,8 +70,8 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     async def start(self) -> None:
         def prepare() -> None:
-            strays.remove_after_this_process(f"{tempfile.gettempdir()}/{self.label.owner}")
-            self._bystanders = strays.bystanders()
+            cleanup.remove_after_this_process(f"{tempfile.gettempdir()}/{self.label.owner}")
+            self._bystanders = cleanup.bystanders()
             for folder in (self._root, self.workdir):
                 Path(folder).mkdir(mode=0o700)
 
@@ -84,13 +84,18 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
             pipes.close()
         await asyncio.to_thread(self._remove)
 
+    async def kill_all(self) -> bool:
+        await asyncio.gather(*(child.kill() for child in self._running))
+        await asyncio.to_thread(cleanup.kill, f"{self._root}/", self._bystanders)
+        return not await asyncio.to_thread(cleanup.any_alive, f"{self._root}/", self._bystanders)
+
     def _remove(self) -> None:
         if not self._commands:  # then there is no process to look for, and most likely no file
             with contextlib.suppress(OSError):
                 Path(self.workdir).rmdir()
                 Path(self._root).rmdir()
                 return
-        strays.remove(Path(self._root), self._bystanders)
+        cleanup.remove(Path(self._root), self._bystanders)
 
     async def _spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
@@ -128,15 +133,15 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     @classmethod
     async def existing(cls, config: SubprocessConfig) -> Mapping[str, str]:
-        folders = await asyncio.to_thread(strays.folders, Path(tempfile.gettempdir()))
+        folders = await asyncio.to_thread(cleanup.folders, Path(tempfile.gettempdir()))
         return {str(folder): folder.name for folder in folders}
 
     @classmethod
     async def remove(cls, config: SubprocessConfig, sandbox_id: str) -> None:
-        await asyncio.to_thread(strays.remove, Path(sandbox_id))
+        await asyncio.to_thread(cleanup.remove, Path(sandbox_id))
 
     async def read(self, path: str, limit: int = READ_LIMIT) -> bytes:
-        if (own := self._own(path)) is None:
+        if (own := self._resolve_inside(path)) is None:
             raise FileNotFoundError(f"{path!r} is outside the sandbox's folder")
         return await super().read(own, limit)
 
@@ -153,11 +158,11 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         await super()._unpack(archive, self._writable(folder))
 
     def _writable(self, path: str) -> str:
-        if (own := self._own(path)) is None:
+        if (own := self._resolve_inside(path)) is None:
             raise WriteError(f"{path!r} is outside the sandbox's folder")
         return own
 
-    def _own(self, path: str) -> str | None:
+    def _resolve_inside(self, path: str) -> str | None:
         """The path with its links followed, unless they lead out of the sandbox's folder."""
         try:
             real = Path(os.path.realpath(self._absolute(path)))
@@ -168,7 +173,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
 
 class _Child(Process):
-    def __init__(self, output_limit: int, mark: str, bystanders: strays.Processes) -> None:
+    def __init__(self, output_limit: int, mark: str, bystanders: cleanup.Processes) -> None:
         super().__init__(output_limit)
         self._mark = mark
         self._bystanders = bystanders
@@ -178,7 +183,7 @@ class _Child(Process):
         self, argv: Sequence[str], env: dict[str, str], cwd: str, pipes: Pipes, on_end: Callable[["_Child"], None]
     ) -> None:
         stdin, stdout, stderr = pipes.child_ends
-        env[strays.MARK] = self._mark
+        env[MARK] = self._mark
         try:
             # Popen uses vfork. The event loop's own way forks, which takes longer the larger the worker is.
             self._popen = subprocess.Popen(
@@ -202,8 +207,5 @@ class _Child(Process):
 
     async def kill(self) -> None:
         running = self._popen.returncode is None  # once it has been waited for, its number may be another's
-        await asyncio.to_thread(strays.kill, self._mark, self._bystanders, self._popen.pid if running else None)
-        if self._popen.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._popen.pid, signal.SIGKILL)
+        await asyncio.to_thread(cleanup.kill, self._mark, self._bystanders, self._popen.pid if running else None)
         await self._ended.wait()

@@ -12,8 +12,8 @@ from envserver.workers.errors import SandboxError
 from envserver.workers.runtimes import network
 from envserver.workers.runtimes.pipes import Pipes
 from envserver.workers.runtimes.process import CANNOT_RUN, KILLED, Process, Unstarted
-from envserver.workers.runtimes.supervisor import program as init
-from envserver.workers.runtimes.supervisor.link import Link, Reply
+from envserver.workers.runtimes.supervisor import program
+from envserver.workers.runtimes.supervisor.link import SupervisorLink, Reply
 
 _OUT_OF_MEMORY = "the container ran out of memory and has ended"
 
@@ -23,7 +23,7 @@ class SupervisorClient:
         self, connection: socket.socket, ran_out_of_memory: Callable[[], Awaitable[bool]] | None = None
     ) -> None:
         """`ran_out_of_memory` is given for a container, whose first process shares the commands' limits."""
-        self.link = Link(connection)
+        self.link = SupervisorLink(connection)
         self.ran_out_of_memory = ran_out_of_memory
         self._verdict: asyncio.Future[bool] | None = None
         self._closed = False
@@ -35,7 +35,7 @@ class SupervisorClient:
     async def configure(self, *settings: Any) -> None:
         """Takes the arguments of the first process's own `configure`."""
         with memory_file(marshal.dumps(settings)) as file:
-            await self.link.ask(init.CONFIGURE, [file])
+            await self.link.ask(program.CONFIGURE, [file])
 
     async def spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
@@ -47,7 +47,7 @@ class SupervisorClient:
                 command.pipes = pipes = Pipes(command, stdin, self._pipes.discard)
                 self._pipes.add(pipes)
                 try:
-                    command.number, command.reply = await self.link.send(init.SPAWN, [file, *pipes.child_ends])
+                    command.number, command.reply = await self.link.send(program.SPAWN, [file, *pipes.child_ends])
                 finally:
                     pipes.handed_over()
         except OSError as error:
@@ -55,6 +55,13 @@ class SupervisorClient:
         except SandboxError:
             return Unstarted(KILLED, await self.why_ended())
         return command
+
+    async def kill_all(self) -> bool:
+        try:
+            return (await self.link.ask(program.KILL_ALL)).value != program.FAILED
+        except SandboxError:
+            await self.why_ended()
+            return False
 
     async def why_ended(self) -> str:
         """Raises unless the sandbox was stopped, or its own commands ended it."""
@@ -98,7 +105,7 @@ class SupervisorClient:
 
     async def _socket(self) -> socket.socket:
         """A socket on the sandbox's network."""
-        if (connection := (await self.link.ask(init.SOCKET)).connection) is None:
+        if (connection := (await self.link.ask(program.SOCKET)).connection) is None:
             raise SandboxError("the worker has no file descriptor left")
         connection.setblocking(False)
         return connection
@@ -109,25 +116,25 @@ class _Command(Process):
     pipes: Pipes
     reply: asyncio.Future[Reply | None]
 
-    def __init__(self, output_limit: int, inside: SupervisorClient) -> None:
+    def __init__(self, output_limit: int, supervisor: SupervisorClient) -> None:
         super().__init__(output_limit)
-        self._inside = inside
+        self._supervisor = supervisor
         self._exit_code: int | None = None
 
     async def wait(self) -> int:
         reply = await asyncio.shield(self.reply)
         self.pipes.drain()
         if reply is None:
-            return self._failed(KILLED, await self._inside.why_ended())
-        if reply.value == init.FAILED:
-            if not self._inside.ran_out_of_memory:
+            return self._failed(KILLED, await self._supervisor.why_ended())
+        if reply.value == program.FAILED:
+            if not self._supervisor.ran_out_of_memory:
                 raise SandboxError("the host has no room for another process")
             return self._failed(CANNOT_RUN, "the container has no room for another process")
         return reply.value
 
     async def kill(self) -> None:
         with contextlib.suppress(SandboxError):  # then everything in it has ended
-            await self._inside.link.ask(init.KILL, target=self.number)
+            await self._supervisor.link.ask(program.KILL, target=self.number)
         await asyncio.shield(self.reply)
         self.pipes.drain()
 

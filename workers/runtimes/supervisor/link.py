@@ -18,7 +18,9 @@ class Reply:
     connection: socket.socket | None
 
 
-class Link:
+class SupervisorLink:
+    """Sends requests to a supervisor, with file descriptors, and matches its replies to them."""
+
     def __init__(self, own_end: socket.socket) -> None:
         self._socket = own_end
         self._socket.setblocking(False)

@@ -15,17 +15,20 @@ import select
 import struct
 import time
 
+from envserver.workers.runtimes.process_tree import ProcessTable, kill_descendants, kill_tree, send_signal
+
 # A request is (operation, its number, a command's number) and a reply is (the request's number, a value).
 REQUEST, REPLY = struct.Struct("iii"), struct.Struct("ii")
-CONFIGURE, SPAWN, KILL, SOCKET = range(4)
+CONFIGURE, SPAWN, KILL, KILL_ALL, SOCKET = range(5)
 FAILED = -1
 
 _SET_DUMPABLE, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SECCOMP_FILTER = 4, 22, 36, 2
 _FASTEST_GROWTH = 8 << 30  # bytes a second; memory is checked sooner the nearer it is to the limit
 _BYTES_PER_FILE = 1024  # what the kernel spends on even an empty one
+_PROCESSES = ProcessTable(".")  # the supervisor works in /proc
 
 
-class Init:
+class Supervisor:
     def __init__(self) -> None:
         self.worker = _socket.socket(fileno=0)
         self.libc = ctypes.CDLL(None)
@@ -67,6 +70,9 @@ class Init:
         elif operation == KILL:
             self.kill(target)
             self.reply(number, 0)
+        elif operation == KILL_ALL:
+            self.leaders.clear()
+            self.reply(number, 0 if kill_descendants(_PROCESSES, self.reap) else FAILED)
         else:  # a socket stays in the network where it was made, whoever then binds or connects it
             files.append(_socket.socket().detach())
             self.reply(number, 0, files[0])
@@ -156,29 +162,18 @@ class Init:
             self.next_check = None
 
     def kill(self, number: int) -> None:
-        if (leader := self.leaders.pop(number, None)) is None:
-            return
-        running = self.numbers.get(leader) == number
-        if running:
-            _send(leader, _signal.SIGSTOP)  # it goes last, so that orphans keep falling to it
-        killed = {leader} if running else set()
-        for _ in range(100):
-            if not (victims := _family(leader) - killed):
-                break
-            for pid in victims:
-                _send(pid, _signal.SIGKILL)
-            killed |= victims
-        if running:
-            _send(leader, _signal.SIGKILL)
+        """Kill a command and all that it started, even if the command itself has ended."""
+        if (leader := self.leaders.pop(number, None)) is not None:
+            kill_tree(_PROCESSES, leader=leader if self.numbers.get(leader) == number else None, session=leader)
 
     def limit_memory(self) -> None:
         files = sum(disk.f_files - disk.f_ffree for disk in map(os.fstatvfs, self.disks))
         allowed = self.memory - files * _BYTES_PER_FILE
-        used = {pid: _resident(pid) for pid in _pids()}
+        used = {pid: _resident(pid) for pid in _PROCESSES.pids()}
         if sum(used.values()) > allowed:  # that counts pages shared after a fork many times; this is exact, but slow
-            used = {pid: _kilobytes(f"{pid}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") or used[pid] for pid in used}
+            used = {pid: _size(pid, "smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") or used[pid] for pid in used}
         while used and sum(used.values()) > allowed:
-            _send(largest := max(used, key=used.__getitem__), _signal.SIGKILL)
+            send_signal(largest := max(used, key=used.__getitem__))
             del used[largest]
         self.next_check = time.monotonic() + min(0.25, max(0.01, (allowed - sum(used.values())) / _FASTEST_GROWTH))
 
@@ -187,47 +182,18 @@ def _load(file: int):  # type: ignore[no-untyped-def]
     return marshal.loads(os.pread(file, os.fstat(file).st_size, 0))
 
 
-def _send(pid: int, signal: int) -> None:
-    try:  # noqa: SIM105
-        os.kill(pid, signal)
-    except ProcessLookupError:
-        pass
-
-
-def _pids(folder: str = ".") -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(folder) if name.isdigit() and name != "1"]  # noqa: PTH208
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return []
-
-
-def _proc(name: str) -> bytes:
-    try:
-        with open(name, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.read()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return b""
-
-
-def _kilobytes(name: str, *fields: bytes) -> int:
-    return sum(int(line.split()[1]) << 10 for line in _proc(name).split(b"\n") if line.startswith(fields))
+def _size(pid: int, name: str, *fields: bytes) -> int:
+    """Add up these fields of one of a process's files in /proc, in bytes."""
+    lines = _PROCESSES.read(pid, name).split(b"\n")
+    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(fields))
 
 
 def _resident(pid: int) -> int:
     fields = (b"RssAnon:", b"RssShmem:", b"VmSwap:", b"VmPTE:")
-    if size := _kilobytes(f"{pid}/status", *fields):
+    if size := _size(pid, "status", *fields):
         return size
-    return max((_kilobytes(f"{thread}/status", *fields) for thread in _pids(f"{pid}/task")), default=0)
+    return max((_size(thread, "status", *fields) for thread in _PROCESSES.threads(pid)), default=0)
 
 
-def _family(leader: int) -> set[int]:
-    """The leader's session, and the descendants of those."""
-    stats = {pid: fields for pid in _pids() if (fields := _proc(f"{pid}/stat").rpartition(b")")[2].split())}
-    found = {pid for pid, fields in stats.items() if int(fields[3]) == leader}
-    while more := {pid for pid, fields in stats.items() if int(fields[1]) in found} - found:
-        found |= more
-    return found
-
-
-if __name__ == "__main__":
-    Init().serve()
+def main() -> None:
+    Supervisor().serve()

@@ -7,14 +7,14 @@ container. It runs on the copy of Python that `docker_bundle` makes, so it impor
 import _socket
 import os
 
-from envserver.workers.runtimes.supervisor.program import Init
+from envserver.workers.runtimes.supervisor.program import Supervisor
 
 SOCKET_PATH = "/.envserver.sock"
 
 _NOBODY = 65534
 
 
-class ContainerInit(Init):
+class ContainerSupervisor(Supervisor):
     def configure(self, user: str, workdir: str, shared: str) -> None:  # type: ignore[override]
         """`user` is the image's: a name or a number, with or without `:group`."""
         name, _, group = user.partition(":")
@@ -61,4 +61,4 @@ def main() -> None:
     worker.connect(SOCKET_PATH)
     os.dup2(worker.fileno(), 0)
     worker.close()
-    ContainerInit().serve()
+    ContainerSupervisor().serve()
