@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from envserver.workers.authoring.taskset import TasksetConfig as TasksetConfig
     from envserver.workers.authoring.toolset import Toolset as Toolset
     from envserver.workers.authoring.user import User as User
+    from envserver.workers.cache import build_once as build_once
     from envserver.workers.data.config import DataConfig as DataConfig
     from envserver.workers.data.rows import Row as Row
     from envserver.workers.data.tasks import tasks_from_rows as tasks_from_rows
@@ -62,6 +63,7 @@ _EXPORTS = {
     "workers.authoring.taskset": ("Task", "Taskset", "TasksetConfig"),
     "workers.authoring.toolset": ("Toolset",),
     "workers.authoring.user": ("User",),
+    "workers.cache": ("build_once",),
     "workers.data.config": ("DataConfig",),
     "workers.data.rows": ("Row",),
     "workers.data.tasks": ("tasks_from_rows",),

@@ -16,7 +16,7 @@ def cache_folder(name: str | Path) -> Path:
 
 
 def shared_root() -> Path:
-    """Return the folder for programs that sandboxes run. Every sandbox can read it, so put no secret or answer there."""
+    """Return the folder for programs that sandboxes run. Every sandbox can read it: put no secret or answer there."""
     return cache_folder("shared")
 
 

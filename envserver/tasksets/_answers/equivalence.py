@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from envserver import missing_extra
-from envserver.tasksets._answers import latex as _latex
+from envserver.tasksets._answers import latex
 
 try:
     import sympy
@@ -30,27 +30,27 @@ def warm_up() -> None:
 
 def is_correct(reply: str, gold: str, problem: str = "") -> bool:
     """Every answer that the reply states is the gold one, or together they are the list that it asks for."""
-    gold = _latex.plain_notation(gold)
+    gold = latex.plain_notation(gold)
     _check_readable(gold)
-    answers = [_latex.plain_notation(answer) for answer in _latex.answers_in(reply)]
-    if not answers or not all(answers) or all(_latex.is_undone(answer, gold, problem) for answer in answers):
+    answers = [latex.plain_notation(answer) for answer in latex.answers_in(reply)]
+    if not answers or not all(answers) or all(latex.is_undone(answer, gold, problem) for answer in answers):
         return False
-    if any(_latex.is_unsolved(answer, gold, problem) for answer in answers):
+    if any(latex.is_unsolved(answer, gold, problem) for answer in answers):
         return False
     if all(_same(gold, answer) or _same_measurement(gold, answer, problem) for answer in answers):
         return True
-    return len(answers) > 1 and _same(gold, ", ".join(map(_latex.without_unit, answers)))
+    return len(answers) > 1 and _same(gold, ", ".join(map(latex.without_unit, answers)))
 
 
 def _same_measurement(gold: str, answer: str, problem: str) -> bool:
-    numbers = _latex.without_short_unit(gold, problem), _latex.without_short_unit(answer, problem)
+    numbers = latex.without_short_unit(gold, problem), latex.without_short_unit(answer, problem)
     return numbers != (gold, answer) and _same(*numbers)
 
 
 def _check_readable(gold: str) -> None:
-    if not (_latex.words(gold) or _CLOCK.fullmatch(gold) or _BASE.fullmatch(gold)):
+    if not (latex.words(gold) or _CLOCK.fullmatch(gold) or _BASE.fullmatch(gold)):
         try:
-            _parse(_latex.without_unit(gold), _tells_case(gold))
+            _parse(latex.without_unit(gold), _tells_case(gold))
         except Exception:
             raise ValueError(f"the gold answer {gold[:80]!r} cannot be parsed") from None
 
@@ -58,18 +58,18 @@ def _check_readable(gold: str) -> None:
 def _same(gold: str, answer: str) -> bool:
     if answer == gold:
         return True
-    if _latex.words(gold) or _latex.words(answer):
-        return _latex.bare_words(gold) == _latex.bare_words(answer)
+    if latex.words(gold) or latex.words(answer):
+        return latex.bare_words(gold) == latex.bare_words(answer)
     if (due := _CLOCK.fullmatch(gold)) and (time := _CLOCK.fullmatch(answer)):
         return due.group(1, 2) == time.group(1, 2) and (not (due[3] and time[3]) or due[3].lower() == time[3].lower())
-    gold, answer = _latex.without_unit(gold), _latex.without_unit(answer)
+    gold, answer = latex.without_unit(gold), latex.without_unit(answer)
     if numeral := _BASE.fullmatch(gold):  # the question names the base, so the answer may leave it out
         written = re.sub(r"[ (){}]", "", answer).lstrip("0")
         return written in (numeral[1].lstrip("0"), f"{numeral[1].lstrip('0')}_{numeral[2]}")
     if gold.startswith(("(", "[")) and re.fullmatch(r"\\\{[^|:(\[]*,[^|:(\[]*\\\}", answer):
         return False  # a set is neither a point nor an interval
     if gold.startswith("("):
-        answer = _latex.in_axis_order(answer)
+        answer = latex.in_axis_order(answer)
     if _BASE.fullmatch(answer):
         return answer.partition("_")[0] == gold
     try:
@@ -94,7 +94,7 @@ def _same_value(gold: str, answer: str) -> bool:
             verify(expected, given, numeric_precision=_DIGITS, allow_set_relation_comp=True, timeout_seconds=None)
         )
     for text, rounded, exact in ((answer, numbers[1], numbers[0]), (gold, numbers[0], numbers[1])):
-        if _latex.is_approximation(text) and not _has_decimal(exact):
+        if latex.is_approximation(text) and not _has_decimal(exact):
             return bool(abs(exact - rounded).evalf(_DIGITS) < sympy.Rational(1, 10 ** len(text.partition(".")[2])))
     return _same_number(*numbers)
 
@@ -131,7 +131,7 @@ def _tells_case(gold: str) -> bool:
 def _parse(answer: str, tell_case: bool) -> Any:
     if re.fullmatch(r"-?[0-9]+", answer):  # most answers, and the parser takes milliseconds
         return sympy.Integer(int(answer))
-    if re.search(r"(?<![\w^_}])\d+ \d+(?![\d/])", latex := _latex.exact_numbers(answer)):
+    if re.search(r"(?<![\w^_}])\d+ \d+(?![\d/])", formula := latex.exact_numbers(answer)):
         raise ValueError("numbers side by side are a list, not a product")
     conversion = ConversionConfig(lowercase_symbols=not tell_case)
-    return latex2sympy(latex, normalization_config=_NORMALIZATION, conversion_config=conversion)
+    return latex2sympy(formula, normalization_config=_NORMALIZATION, conversion_config=conversion)

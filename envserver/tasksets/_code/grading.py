@@ -18,8 +18,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
 from envserver.tasksets._code.guest import OUT_OF_TIME
 from envserver.tasksets._code.outputs import same_json, same_text
-from envserver.tasksets._shared.timeouts import NO_TIMEOUT
 from envserver.tasksets._shared.replies import AnswerConfig, conclusion
+from envserver.tasksets._shared.timeouts import NO_TIMEOUT
 
 ASK_FOR_A_BLOCK = "Give your final answer as one complete ```python code block. Use the standard library only."
 

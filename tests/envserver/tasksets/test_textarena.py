@@ -115,9 +115,9 @@ async def test_a_game_that_cannot_work_is_refused(game, message):
 @pytest.mark.parametrize(
     ("taskset", "module", "package", "extra"),
     [
-        ("textarena", "_arena", "textarena", "textarena"),
-        ("wordle", "_arena", "textarena", "textarena"),
-        ("reasoning-gym", "_gym", "reasoning_gym.factory", "reasoning-gym"),
+        ("textarena", "_games.arena", "textarena", "textarena"),
+        ("wordle", "_games.arena", "textarena", "textarena"),
+        ("reasoning-gym", "_games.reasoning_gym", "reasoning_gym.factory", "reasoning-gym"),
     ],
 )
 async def test_a_missing_extra_is_named(monkeypatch, taskset, module, package, extra):

@@ -10,10 +10,10 @@ import pytest
 from structlog.testing import capture_logs
 
 from envserver import ConfigError
+from envserver.workers.cache import shared_root
 from envserver.workers.harnesses.agents.terminus import Terminus, TerminusConfig
 from envserver.workers.harnesses.install import LIBRARIES, PACKAGES, PYTHON, install
 from envserver.workers.runtimes.host_python import Interpreter
-from envserver.workers.cache import shared_root
 
 pytest.importorskip("uv")
 

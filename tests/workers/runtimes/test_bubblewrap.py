@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.bubblewrap import host
 from envserver.workers.runtimes.pool import RuntimePool
-from envserver.workers.cache import shared_root
 from tests.support.runtimes import RuntimeCase, open_pool
 
 CASE = RuntimeCase("sandbox")

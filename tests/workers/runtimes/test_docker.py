@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.pool import RuntimePool
-from envserver.workers.cache import shared_root
 from tests.support.docker_image import base_image, docker, docker_options
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
 

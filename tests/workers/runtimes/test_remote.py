@@ -16,7 +16,7 @@ from envserver.workers.runtimes.labels import Label
 from envserver.workers.runtimes.reaper import collect
 from envserver.workers.runtimes.remote import base as remote
 from envserver.workers.runtimes.remote import wire
-from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GUEST_SOURCE, Link, Stream
+from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GUEST_SOURCE, GuestLink, Stream
 from tests.support.modal_fake import modal_service
 from tests.support.prime_service import prime_service
 from tests.support.remote_machine import IMAGE_WITHOUT_PYTHON
@@ -196,7 +196,7 @@ async def test_closing_outlasts_an_sdk_that_swallows_a_cancellation():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(100)
 
-    link = Link(Stream(write, asyncio.StreamReader(), asyncio.StreamReader()), itertools.count(1), ())
+    link = GuestLink(Stream(write, asyncio.StreamReader(), asyncio.StreamReader()), itertools.count(1), ())
     await writing.wait()
     await asyncio.wait_for(link.close(), 60)
     assert await link.ask(wire.KILL, "1") is None

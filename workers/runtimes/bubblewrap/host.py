@@ -9,9 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from envserver.workers.cache import shared_root
 from envserver.workers.runtimes.bubblewrap import layout, seccomp
 from envserver.workers.runtimes.host_python import BASE_PYTHON
-from envserver.workers.cache import shared_root
 
 _NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
 _LIFETIME = "--as-pid-1 --die-with-parent --new-session --chdir /"

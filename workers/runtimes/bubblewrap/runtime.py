@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pydantic import ByteSize, DirectoryPath, Field, PositiveInt
 
+from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes import network, process_tree
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, suggest_runtime
@@ -22,7 +23,6 @@ from envserver.workers.runtimes.bubblewrap import host, layout, seccomp
 from envserver.workers.runtimes.host_python import BASE_PYTHON, as_bytecode
 from envserver.workers.runtimes.pipes import when_ended
 from envserver.workers.runtimes.process import Process
-from envserver.workers.cache import shared_root
 from envserver.workers.runtimes.supervisor import program
 from envserver.workers.runtimes.supervisor.client import SupervisorClient, memory_file
 

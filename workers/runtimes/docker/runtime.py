@@ -15,15 +15,14 @@ from typing import Any, TypeVar
 
 from pydantic import ByteSize, Field, PositiveInt
 
+from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes import network, process_tree
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, suggest_runtime
+from envserver.workers.runtimes.docker import engine, supervisor
 from envserver.workers.runtimes.host_python import standalone_command
-from envserver.workers.runtimes.supervisor import program
-from envserver.workers.runtimes.docker import engine
-from envserver.workers.runtimes.docker import supervisor
 from envserver.workers.runtimes.process import Process
-from envserver.workers.cache import shared_root
+from envserver.workers.runtimes.supervisor import program
 from envserver.workers.runtimes.supervisor.client import SupervisorClient
 
 T = TypeVar("T")

@@ -10,8 +10,7 @@ from envserver.workers.errors import SandboxError
 from envserver.workers.runtimes import process_tree
 from envserver.workers.runtimes.host_python import as_script
 from envserver.workers.runtimes.process import Capture, Process
-from envserver.workers.runtimes.remote import guest
-from envserver.workers.runtimes.remote import wire
+from envserver.workers.runtimes.remote import guest, wire
 
 _LARGEST_WRITE = 1 << 20
 

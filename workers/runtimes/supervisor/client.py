@@ -13,7 +13,7 @@ from envserver.workers.runtimes import network
 from envserver.workers.runtimes.pipes import Pipes
 from envserver.workers.runtimes.process import CANNOT_RUN, KILLED, Process, Unstarted
 from envserver.workers.runtimes.supervisor import program
-from envserver.workers.runtimes.supervisor.link import SupervisorLink, Reply
+from envserver.workers.runtimes.supervisor.link import Reply, SupervisorLink
 
 _OUT_OF_MEMORY = "the container ran out of memory and has ended"
 
