@@ -65,7 +65,7 @@ class AlphabetSort(Taskset[SortTask, SortConfig]):
 
     @reward
     async def in_order(self, task: SortTask, rollout: Rollout[SortState]) -> float:
-        """The mean over the user's messages. One that was never answered counts as 0."""
+        """Score each answer's order, and average over the user's messages. An unanswered one counts as 0."""
         total, names = 0.0, []
         for batch, reply in zip(task.batches, rollout.state.replies, strict=False):
             names += batch
@@ -78,5 +78,5 @@ class AlphabetSort(Taskset[SortTask, SortConfig]):
 
 
 def _overlap(given: list[str], wanted: list[str]) -> float:
-    """The share of neighbouring pairs that are right. Extra words lower it, so listing several orders does not pay."""
+    """Return the share of neighbouring pairs that are right. Extra words lower it, so hedging does not pay."""
     return len(set(pairwise(given)) & set(pairwise(wanted))) / (max(len(given), len(wanted)) - 1)

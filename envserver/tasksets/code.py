@@ -93,7 +93,7 @@ class Code(ProgramTaskset[CodeTask, CodeConfig]):
 
 
 def _check_runnable(column: str, source: str) -> None:
-    """Otherwise every program would score 0."""
+    """Reject a task whose tests cannot run, since every program would score 0."""
     try:
         nodes = list(ast.walk(ast.parse(source, column)))
     except SyntaxError as error:
@@ -106,7 +106,10 @@ def _check_runnable(column: str, source: str) -> None:
 
 
 def _with_unwrapped(tests: list[Test]) -> list[Test]:
-    """Many of APPS's problems put each returned value in a list. Nothing says which, so its grader takes either."""
+    """Also accept an expected value without the list around it, as APPS's own grader does.
+
+    Many of APPS's problems put each returned value in a list, and nothing says which.
+    """
     outputs = [json.loads(test.output) for test in tests]
     if not all(isinstance(output, list) and len(output) == 1 for output in outputs):
         return tests

@@ -75,7 +75,7 @@ class ColorCodeword(Taskset[CodewordTask, CodewordConfig]):
 
     @reward
     async def letters_right(self, task: CodewordTask, rollout: Rollout) -> float:
-        """The share of places that are right. Extra letters count as wrong."""
+        """Score the share of positions that hold the right letter. Extra letters count as wrong."""
         given = [character for character in outside_reasoning(rollout.reply).upper() if character.isalnum()]
         return sum(a == b for a, b in zip(given, task.answer, strict=False)) / max(len(given), len(task.answer))
 

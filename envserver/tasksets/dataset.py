@@ -1,4 +1,4 @@
-"""Any table of questions and answers."""
+"""Serves any table of questions and answers as a taskset."""
 
 import re
 import unicodedata
@@ -84,7 +84,7 @@ class Dataset(Taskset[DatasetTask, DatasetConfig]):
 
 
 def _comparable(answer: str) -> str:
-    """Without letter case, spacing, a closing full stop, and quotes or emphasis around the whole."""
+    """Normalise an answer: drop letter case, spacing, a closing full stop, and quotes or emphasis around it."""
     text = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
     while wrapped := re.fullmatch(r"(\*\*|[`\"])(.+)\1\.?|\\text\{(.+)\}|\((\w)\)\.?", text):
         text = wrapped[wrapped.lastindex or 0]

@@ -50,7 +50,7 @@ class DeepWiki(Taskset[RepoQuestion, DeepWikiConfig]):
 
     @reward
     async def correct(self, task: RepoQuestion, rollout: Rollout) -> bool:
-        """An answer from memory does not count, or the policy would learn to skip the tools."""
+        """Score a right answer only if a tool was used, or the policy would learn to answer from memory."""
         return await self.looked_up(task, rollout) and await is_answered(task, rollout, self.config)
 
     @metric

@@ -139,7 +139,7 @@ class _DataOnly(pickle.Unpickler):
 
 
 def _unpacked(tests: str) -> Any:
-    """JSON, or base64 of zlib of a pickle of JSON."""
+    """Decode a problem's tests, which are JSON, or base64 of zlib of a pickle of JSON."""
     if tests.startswith("["):
         return json.loads(tests)
     return json.loads(_DataOnly(io.BytesIO(zlib.decompress(base64.b64decode(tests)))).load())

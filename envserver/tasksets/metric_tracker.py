@@ -44,7 +44,7 @@ both lower your score."""
 
 
 def _as_name(text: Any) -> Any:
-    """`Cart rate` is `cart_rate`."""
+    """Normalise a metric's name, so that `Cart rate` becomes `cart_rate`."""
     return re.sub(r"[\s-]+", "_", text.strip().lower()) if isinstance(text, str) else text
 
 
@@ -152,7 +152,7 @@ class MetricTracker(Taskset[FunnelTask, FunnelConfig]):
 
     @reward
     async def f1(self, task: FunnelTask, rollout: Rollout[FunnelState]) -> float:
-        """The harmonic mean of precision and recall."""
+        """Score the submitted anomalies by the harmonic mean of precision and recall."""
         rows = set(rollout.state.submitted or ())
         return 2 * len(rows.intersection(task.answer)) / (len(rows) + len(task.answer))
 
@@ -163,7 +163,7 @@ class MetricTracker(Taskset[FunnelTask, FunnelConfig]):
         return {"precision": right / max(len(rows), 1), "recall": right / len(task.answer)}
 
     async def solve(self, task: FunnelTask, player: Player) -> None:
-        """Follows the brief with the tools alone, which also shows that the brief and the answer agree."""
+        """Solve the task with the tools alone, which also shows that the prompt and the answer agree."""
         found = []
         for name in (*SOURCES, *RATES):
             question = {"metric": name, "baseline": "median" if name in RATES else "weekday_median"}

@@ -1,4 +1,4 @@
-"""R2E-Gym. Its images hold their own tests, so those are taken out while the agent works."""
+"""Serves R2E-Gym. Its images hold their own tests, so those are taken out while the agent works."""
 
 import json
 import re
@@ -60,7 +60,7 @@ class R2EGym(RepositoryTaskset[R2EGymTask, R2EGymConfig]):
 
 
 def _statuses(log: str) -> dict[str, str]:
-    """Named as R2E-Gym names them: Class.test, without the file. A later line cannot turn a failure into a pass."""
+    """Read each test's status, under R2E-Gym's name for it (Class.test). A later line cannot undo a failure."""
     found: dict[str, str] = {}
     for line in log.partition(_SUMMARY)[2].splitlines():
         if status := _STATUS.search(line):  # the first: what follows it may be the text of the agent's exception
@@ -71,7 +71,7 @@ def _statuses(log: str) -> dict[str, str]:
 
 
 def _source_patch(diff: dict[str, Any]) -> Iterator[str]:
-    """The lines of one file's patch, unless it is a test or is not Python."""
+    """Return the lines of one file's patch, or none if the file is a test or is not Python."""
     path = PurePosixPath(diff["header"]["file"]["path"])
     is_test = path.name.startswith("test_") or path.name.endswith("_test.py")
     is_among_tests = any(part.lower() in ("test", "tests") for part in path.parts)

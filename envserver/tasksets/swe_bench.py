@@ -76,7 +76,7 @@ class SWEBench(RepositoryTaskset[SWEBenchTask, SWEBenchConfig]):
 
 
 def _script(repo: str, version: str, test_patch: str) -> str:
-    """For rows that have no script of their own. Installing again rebuilds compiled code, and needs no network."""
+    """Build the test script for a row that has none. Installing again rebuilds compiled code, with no network."""
     files = [path for path in files_after(test_patch) if not path.endswith(_NOT_TESTS)]
     before, install, run = "", f"{_OFFLINE_INSTALL} -e .", "pytest -rA"
     if repo == "django/django":

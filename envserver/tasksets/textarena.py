@@ -112,13 +112,13 @@ class TextArena(Games[GameTask, TextArenaConfig]):
 
 
 def _with_think_as_a_move(rollout: Rollout[GameState]) -> Rollout[GameState]:
-    """`[THINK]` is a reasoning tag only if it is closed. Otherwise it is a word, which in lower case is no tag."""
+    """Lower-case an unclosed `[THINK]`, so that it is read as a move and not as the start of reasoning."""
     reasoning, closer, rest = rollout.reply.rpartition("[/THINK]")
     return replace(rollout, reply=reasoning + closer + rest.replace("[THINK]", "[think]"))
 
 
 def _move(reply: str) -> str:
-    """The last thing in brackets. The games read the first, which is often an earlier move, quoted."""
+    """Return a reply's last bracketed text. The games read the first, which is often an earlier move, quoted."""
     runs = _RUN_OF_BRACKETS.findall(reply)
     moves = _BRACKETS.findall(runs[-1]) if runs else [reply.strip().removesuffix(".")[:200]]
     return " ".join("[" + move.strip(" *`'\"") + "]" for move in moves)

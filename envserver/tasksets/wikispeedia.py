@@ -82,7 +82,7 @@ class Browser(Toolset[RaceConfig]):
         return _page(self.graph, path[-1])
 
     def _move(self, state: RaceState) -> list[str]:
-        """Checked here too, since one reply can hold any number of calls."""
+        """Move to an article if the race is not over. That is checked here, since one reply can hold many calls."""
         if state.path[-1] == self.target or state.moves >= self.config.max_moves:
             raise ValueError("the game is over")
         state.moves += 1
@@ -129,7 +129,7 @@ def _read_graph(config: RaceConfig) -> Graph:
 
 
 def _races(graph: Graph, config: RaceConfig) -> Iterator[list[str]]:
-    """Shortest ways, no two between the same articles. Every article starts one before any starts a second."""
+    """Generate shortest paths, no two between the same articles. Every article starts one before any starts two."""
     generator, used = random.Random(config.seed), set[tuple[str, str]]()
     starts = generator.sample(list(graph), len(graph))
     while starts:
@@ -149,7 +149,7 @@ def _races(graph: Graph, config: RaceConfig) -> Iterator[list[str]]:
 
 
 def _explore(graph: Graph, start: str, distance: int) -> tuple[dict[str, str], list[str]]:
-    """How each article within `distance` is first reached, and those that are exactly that far."""
+    """Search breadth-first. Return how each article within `distance` is reached, and those exactly that far."""
     came_from, frontier = {start: start}, [start]
     for _ in range(distance):
         found = {link: title for title in frontier for link in graph.get(title, ()) if link not in came_from}

@@ -1,1 +1,1 @@
-"""Rows from files and from the Hugging Face hub. Private."""
+"""Reads rows from files and from the Hugging Face hub, and turns them into tasks. Private."""

@@ -1,4 +1,4 @@
-"""Rows of an Arrow table, and of a Parquet file."""
+"""Reads rows from an Arrow table or a Parquet file."""
 
 import hashlib
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ def parquet_rows(path: Path, limit: int | None) -> ArrowRows:
 
 
 def _first_rows(file: pq.ParquetFile, limit: int | None) -> pa.Table | None:
-    """Up to `limit` rows. With no limit, all of them, or None if they are too many for each worker to hold."""
+    """Read up to `limit` rows. With no limit read all, or return None if they are too many for each worker to hold."""
     batches, rows, size = [], 0, 0
     for batch in file.iter_batches(min(limit or _BATCH, _BATCH), use_threads=False):
         batches.append(batch)
@@ -58,7 +58,7 @@ def _first_rows(file: pq.ParquetFile, limit: int | None) -> pa.Table | None:
 
 
 def _mapped(file: pq.ParquetFile, fingerprint: str) -> pa.Table:
-    """Parquet cannot be read a row at a time, so the first worker unpacks it into a file that they all map."""
+    """Unpack a Parquet file into an Arrow file that all workers map, since Parquet cannot be read a row at a time."""
 
     def unpack(draft: Path) -> None:
         with pa.ipc.new_stream(str(draft), file.schema_arrow) as writer:

@@ -1,4 +1,4 @@
-"""The options of a taskset that reads its tasks from rows."""
+"""Defines the options of a taskset that reads its tasks from rows."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from envserver.workers.authoring.taskset import TasksetConfig
 
 
 class DataConfig(TasksetConfig):
-    """Subclass it and give `data` a default. A default `subset` or `revision` goes with that default alone."""
+    """Says where a taskset's rows come from.
+
+    Subclass it and give `data` a default. A default `subset` or `revision` applies only to that default data.
+    """
 
     data: str = Field(min_length=1)
     """A Hugging Face data set id, or a JSONL, JSON, CSV, TSV or Parquet file."""

@@ -1,4 +1,4 @@
-"""Rows of a data set on the Hugging Face hub."""
+"""Reads the rows of a data set on the Hugging Face hub."""
 
 from collections.abc import Mapping
 from itertools import chain, islice
@@ -78,7 +78,7 @@ def _cached(config: DataConfig, commit: str | None) -> Rows:
 
 
 def _without_the_hub(config: DataConfig, cause: str) -> Rows:
-    """The copy that an earlier full run left in the cache."""
+    """Load the copy that an earlier full run left in the cache, or raise ConfigError with `cause`."""
     was_offline, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, True
     try:
         rows = _cached(config, config.revision)

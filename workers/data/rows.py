@@ -1,4 +1,4 @@
-"""A row of data, and what every source of rows offers."""
+"""Defines a row of data, and the interface of every source of rows."""
 
 import decimal
 import reprlib
@@ -10,7 +10,7 @@ SMALL = 16 * 2**20
 
 
 def column_key(name: str) -> str:
-    """The same for `Final Answer `, `final_answer` and `final-answer`."""
+    """Normalise a column's name, so that `Final Answer `, `final_answer` and `final-answer` are equal."""
     return "_".join(name.casefold().replace("-", " ").replace("_", " ").split())
 
 
@@ -20,7 +20,7 @@ def no_column(name: str, known: Iterable[str]) -> ValueError:
 
 
 class Row(Mapping[str, Any]):
-    """One row's values, by column. A column is found whatever the letter case and spacing of its name."""
+    """Maps one row's columns to values. A column is found whatever the letter case and spacing of its name."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
@@ -42,7 +42,7 @@ class Row(Mapping[str, Any]):
         return len(self._values)
 
     def text(self, column: str) -> str:
-        """The value as text, without the space around it. An empty one is an error."""
+        """Return a column's value as stripped text. Raise ValueError if it is missing or empty."""
         if column not in self:
             raise no_column(column, self)
         value = self[column]
@@ -58,12 +58,12 @@ class Row(Mapping[str, Any]):
 class Rows(Protocol):
     @property
     def fingerprint(self) -> str | None:
-        """Stands for the content of rows that are read on demand. None when they are few enough to read at once."""
+        """Return a digest of rows that are read on demand, or None if they are few enough to read at once."""
 
     def __len__(self) -> int: ...
 
     def read(self, index: int) -> Mapping[str, Any]:
-        """Raises ValueError for a row that is not well formed."""
+        """Return a row's values. Raise ValueError if the row is not well formed."""
 
     def locate(self, index: int) -> str:
-        """Where a person finds that row."""
+        """Say where a row is, such as its file and line, for an error message."""

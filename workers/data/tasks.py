@@ -20,7 +20,7 @@ _SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
 
 
 def tasks_from_rows(config: DataConfig, make_task: Callable[[Row], T], columns: Sequence[str]) -> Sequence[T]:
-    """A task for each row of `config.data`, up to `config.limit`. Large data stays on disk until a task is asked for.
+    """Make a task of each row of `config.data`, up to `config.limit`. Large data stays on disk until needed.
 
     Every row must have `columns`. A ValueError from `make_task` is reported with the row's file and line.
     """

@@ -1,4 +1,4 @@
-"""Rows of a JSONL, JSON or CSV file. Only their places are kept, and each is read from the file when it is wanted."""
+"""Reads the rows of a JSONL, JSON or CSV file. It keeps only their offsets, and reads each row on demand."""
 
 import csv
 import hashlib
@@ -86,7 +86,7 @@ class TextRows:
 
 
 class _Json:
-    """An object on each line, objects one after another, or an array of them."""
+    """Reads JSON rows: an object on each line, objects one after another, or an array of them."""
 
     def __init__(self, by_line: bool) -> None:
         self._by_line = by_line
@@ -134,7 +134,7 @@ class _Json:
 
 
 class _Table:
-    """Delimited text. The header is the first line to name the wanted columns, or else to have two cells."""
+    """Reads delimited text. The header is the first line to name the wanted columns, or else to have two cells."""
 
     def __init__(self, columns: Sequence[str]) -> None:
         self._wanted = columns
@@ -211,7 +211,7 @@ def _is_blank(text: str) -> bool:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells that a spreadsheet pads a row with."""
+    """Drop the empty cells that a spreadsheet pads a row with."""
     while cells and not cells[-1].strip():
         cells.pop()
     return cells

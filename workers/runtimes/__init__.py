@@ -1,1 +1,1 @@
-"""Where commands run: the interface, the pool and each runtime. Private."""
+"""Runs commands in sandboxes: holds the `Runtime` interface, the pool and each runtime. Private."""

@@ -1,4 +1,4 @@
-"""The interface of every runtime: one instance is one sandbox, used by one rollout."""
+"""Defines the interface of every runtime. One instance is one sandbox, used by one rollout."""
 
 import asyncio
 import io
@@ -28,7 +28,7 @@ _NOT_UPLOADED = frozenset({".git", ".venv"})
 
 
 class Sandbox(Options):
-    """What a task asks for. Whatever it leaves unset comes from the runtime's configuration."""
+    """Describes the sandbox that a task needs. Unset fields come from the runtime's configuration."""
 
     image: str | None = None
     """Container image."""
@@ -49,14 +49,14 @@ class Sandbox(Options):
 
 
 class RuntimeConfig(Sandbox):
-    """The defaults for every sandbox of a runtime, and how its pool behaves."""
+    """Sets the defaults for every sandbox of a runtime, and how its pool starts and removes them."""
 
     output_limit: ByteSize = Field(ByteSize(1 << 20), gt=0)
     """Bytes kept of each of a command's two streams: half from the start, half from the end."""
     warm: NonNegativeInt = 0
     """Sandboxes that each worker keeps started ahead of need."""
     concurrent_starts: PositiveInt = 16
-    """Most sandboxes that each worker starts at once."""
+    """Most sandboxes of this runtime that each worker starts at once."""
     starts_per_second: PositiveFloat | None = None
     """Most starts a second by each worker."""
     start_timeout: PositiveFloat = 600.0
@@ -72,27 +72,30 @@ class RuntimeConfig(Sandbox):
 
 
 class WriteError(OSError):
-    """A working sandbox refused a file: its disk is full, or something is in the way. A policy can cause this."""
+    """Raised when a working sandbox refuses a file, as when its disk is full. A policy can cause this."""
 
 
 ConfigT = TypeVar("ConfigT", bound=RuntimeConfig, default=Any)
 
 
 class Runtime(ABC, Generic[ConfigT]):
-    """A failure of the sandbox raises SandboxError. Whatever a command does, even to its sandbox, is a result."""
+    """Runs commands, and reads and writes files, in one sandbox.
+
+    A failure of the sandbox raises SandboxError. Whatever a command does, even to its sandbox, is a result.
+    """
 
     isolates: ClassVar[bool] = True
     remote: ClassVar[bool] = False
     """Whether sandboxes live with a provider. `envserver gc` asks a provider only when told to."""
 
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
-        """Does no I/O."""
+        """Record the settings, with no I/O. `start` makes the sandbox."""
         self.config = config
         self.sandbox = config.resolve(sandbox)
         self.label = Label.new(config.lease)
         self.workdir = self.sandbox.workdir or "/workspace"
 
-    # What each runtime writes.
+    # Each runtime implements these.
 
     @classmethod
     @abstractmethod
@@ -115,11 +118,11 @@ class Runtime(ABC, Generic[ConfigT]):
 
     @abstractmethod
     async def expose(self, port: int) -> str:
-        """The base URL by which the worker reaches `port` inside."""
+        """Return the base URL by which the worker reaches `port` in the sandbox."""
 
     @abstractmethod
     async def reach(self, port: int) -> str:
-        """The base URL by which a program inside reaches `port` on the worker's loopback."""
+        """Return the base URL by which a program in the sandbox reaches `port` on the worker's loopback."""
 
     async def kill_all(self) -> bool:
         """Kill every process that commands have started, detached ones too. Files stay, and new commands can run.
@@ -130,15 +133,15 @@ class Runtime(ABC, Generic[ConfigT]):
 
     @classmethod
     async def existing(cls, config: ConfigT) -> Mapping[str, str]:
-        """Every server's sandboxes, as {id for `remove`: label}. Empty where none can outlive its worker."""
+        """List every server's sandboxes, as {id for `remove`: label}. Empty where none can outlive its worker."""
         return {}
 
     @classmethod
     async def remove(cls, config: ConfigT, sandbox_id: str) -> None:
-        """Destroys one of `existing`. Another worker may be doing the same."""
+        """Destroy a sandbox that `existing` listed. Another worker may be doing the same."""
         raise NotImplementedError(f"{cls.__name__} lists sandboxes, so it must be able to remove them")
 
-    # What follows from those.
+    # These are built on the methods above.
 
     async def run(
         self,
@@ -151,7 +154,7 @@ class Runtime(ABC, Generic[ConfigT]):
     ) -> CommandResult:
         """Runs a shell script (a str) or a program. A time-out or cancellation kills all that it started."""
         process = await self.background(command, stdin=stdin, env=env, cwd=cwd)
-        exit_code = await _finish(process, timeout)
+        exit_code = await _wait_or_kill(process, timeout)
         return CommandResult(
             exit_code=KILLED if exit_code is None else exit_code,
             stdout=str(process.stdout),
@@ -176,10 +179,10 @@ class Runtime(ABC, Generic[ConfigT]):
         return await self._spawn(words, stdin, env, self._absolute(cwd or "."), self.config.output_limit)
 
     async def read(self, path: str, limit: int = READ_LIMIT) -> bytes:
-        """The first `limit` bytes of a file. Anything but a readable regular file is a FileNotFoundError."""
+        """Return a file's first `limit` bytes. Raise FileNotFoundError unless it is a readable regular file."""
         script = f'test -f "$1" && exec head -c {limit:d} "$1"'
-        process = await self._on_file(script, self._absolute(path), b"", limit)
-        if await _finish(process, _FILE_TIMEOUT) != 0:
+        process = await self._spawn_on_file(script, self._absolute(path), b"", limit)
+        if await _wait_or_kill(process, _FILE_TIMEOUT) != 0:
             raise FileNotFoundError(f"no readable file {path!r} in the sandbox")
         return bytes(process.stdout)
 
@@ -219,7 +222,7 @@ class Runtime(ABC, Generic[ConfigT]):
         return ["/bin/sh", "-c", either, "sh", script]
 
     async def _shortened(self, script: str) -> str:
-        """A script with the same effect that fits in an argument."""
+        """Return a script that fits in one argument. A longer one is written to a file, and run from there."""
         if len(data := script.encode()) <= _LONGEST_ARGUMENT:
             return script
         path = f'"${{TMPDIR:-/tmp}}/script-{os.urandom(8).hex()}"'
@@ -230,19 +233,22 @@ class Runtime(ABC, Generic[ConfigT]):
         await self._store('mkdir -p "$1" && cd "$1" && exec tar -xof -', folder, archive)
 
     async def _store(self, script: str, target: str, data: bytes) -> None:
-        process = await self._on_file(script, target, data, 2000)
-        if await _finish(process, _FILE_TIMEOUT) != 0:
+        process = await self._spawn_on_file(script, target, data, 2000)
+        if await _wait_or_kill(process, _FILE_TIMEOUT) != 0:
             raise WriteError(f"cannot write {target} in the sandbox: {process.tail(300)}")
 
-    async def _on_file(self, script: str, path: str, stdin: bytes, output_limit: int) -> Process:
-        """Files are handled by a command inside, so a link can lead nowhere that the policy could not go itself."""
+    async def _spawn_on_file(self, script: str, path: str, stdin: bytes, output_limit: int) -> Process:
+        """Start a shell script that reads or writes `path`.
+
+        Files are handled by a command inside, so a link can lead nowhere that the policy could not go itself.
+        """
         if "\0" in path:
             return Unstarted(CANNOT_RUN, "a path cannot hold a NUL character")
         return await self._spawn(["/bin/sh", "-c", script, "sh", path], stdin, {}, "/", output_limit)
 
 
 def suggest_runtime(on_linux: str) -> str:
-    """A refusal's advice. The isolating runtimes that run on the worker's own host need Linux."""
+    """Return advice on which runtime to use instead. The local isolating runtimes need Linux."""
     return f"use --runtime {on_linux if sys.platform == 'linux' else 'modal or prime'}"
 
 
@@ -260,8 +266,8 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return task.result()
 
 
-async def _finish(process: Process, timeout: float | None) -> int | None:
-    """The exit code, or None after a time-out."""
+async def _wait_or_kill(process: Process, timeout: float | None) -> int | None:
+    """Wait for a process, and return its exit code. After a time-out, kill it and return None."""
     try:
         async with asyncio.timeout(timeout):
             return await process.wait()

@@ -1,4 +1,4 @@
-"""The label on every sandbox: who owns it, and when its lease ends."""
+"""Labels each sandbox with its owner and the end of its lease, so that orphans can be found."""
 
 import functools
 import hashlib
@@ -19,12 +19,12 @@ _FORM = re.compile(r"envserver-([0-9a-f]{12})-([0-9a-f]{1,7})-([0-9a-f]+)-([0-9a
 
 @dataclass(frozen=True)
 class Label:
-    """As text it is unique, and fit to name a folder, a container or a provider's tag."""
+    """Names one sandbox. Its text is unique, and valid as a folder's or container's name or a provider's tag."""
 
     host: str
     pid: int
     born: int
-    """With `pid`, names one process even after its number is used again."""
+    """The owner's start time. With `pid`, it names one process even after the number is used again."""
     expires: int
     serial: str
 
@@ -43,11 +43,11 @@ class Label:
 
     @property
     def owner(self) -> str:
-        """How the labels of one process begin."""
+        """Return the prefix that all labels of the owning process share."""
         return f"envserver-{self.host}-{self.pid:x}-{self.born:x}-"
 
     def why_orphaned(self) -> str | None:
-        """None while the owner may still use the sandbox. An owner that cannot be seen keeps it for the whole lease."""
+        """Return why the sandbox may be removed, or None. An owner on another host keeps it for the whole lease."""
         if self.host != _this_host():
             return "its lease has ended" if time.time() > self.expires else None
         birth = _birth(self.pid)
@@ -57,7 +57,7 @@ class Label:
 
 @functools.cache
 def _this_host() -> str:
-    """Equal for two processes only when a process number means the same to both."""
+    """Return an id that two processes share only if a process number means the same to both."""
     if sys.platform == "linux":
         identity = Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
     else:
@@ -67,12 +67,12 @@ def _this_host() -> str:
 
 @functools.cache
 def _own_birth(pid: int) -> int:
-    """By `pid`, so that a fork does not inherit its parent's."""
+    """Return this process's start time. The cache is by `pid`, so that a fork does not inherit its parent's."""
     return _birth(pid) or 0
 
 
 def _birth(pid: int) -> int | None:
-    """When the process began; -1 for a zombie, and None for one that is gone or hidden."""
+    """Return a process's start time: -1 for a zombie, and None if it is gone or hidden."""
     try:
         if sys.platform == "linux":  # psutil's figure moves when the clock is set
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -1,4 +1,4 @@
-"""How a sandbox and its worker reach each other's ports.
+"""Lets a sandbox and its worker reach each other's ports.
 
 A sandbox on the worker's own network uses loopback. One with a network of its own gets a relay for each port, from
 a listening socket on one side to a connection on the other, so nothing else crosses.
@@ -29,18 +29,18 @@ def require_route(sandbox: Sandbox) -> None:
 
 
 class Relays:
-    """One sandbox's relays."""
+    """Forwards TCP connections between one sandbox and its worker."""
 
     def __init__(self) -> None:
         self._servers: list[asyncio.Server] = []
         self._connections: set[asyncio.Task[None]] = set()
 
     async def to_worker(self, listener: socket.socket, port: int) -> None:
-        """Joins all who connect to `listener` (on the sandbox's network) to `port` on the worker."""
+        """Forward each connection to `listener`, which is on the sandbox's network, to `port` on the worker."""
         await self._serve(listener, lambda: asyncio.open_connection(LOOPBACK, port))
 
     async def to_sandbox(self, connect: Connect) -> str:
-        """A URL on the worker's loopback whose connections are joined to those that `connect` opens."""
+        """Return a URL on the worker's loopback, whose connections are forwarded to those that `connect` opens."""
         listener = socket.create_server((LOOPBACK, 0))
         await self._serve(listener, connect)
         return loopback_url(listener.getsockname()[1])

@@ -1,4 +1,4 @@
-"""A local command's three standard streams and its end, served by the event loop."""
+"""Serves a local command's standard streams, and watches for its exit, on the event loop."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,10 @@ _FLOOD_PAUSE = 0.002
 
 
 class Pipes:
-    """Output is drained until its last writer goes, so that a child left in the background is not killed by SIGPIPE."""
+    """Feeds a command's input, and captures its output.
+
+    Output is read until its last writer closes it, so that a child in the background is not killed by SIGPIPE.
+    """
 
     def __init__(self, process: Process, stdin: bytes, on_closed: Callable[["Pipes"], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -36,7 +39,7 @@ class Pipes:
             os.set_blocking(end, False)
 
     def handed_over(self) -> None:
-        """Call once the command has its own copies of `child_ends`, or has failed to start."""
+        """Close `child_ends` and begin to read and write. Call this once the command has started, or failed to."""
         for end in self.child_ends:
             os.close(end)
         for end in self._outputs:
@@ -44,7 +47,7 @@ class Pipes:
         self._send()
 
     def drain(self) -> None:
-        """Takes in what has been written so far."""
+        """Capture the output that has been written so far."""
         for end, capture in list(self._outputs.items()):
             self._receive(end, capture)
 

@@ -21,7 +21,7 @@ _WARM_SHARE_OF_LEASE = 0.1  # an older warm sandbox is replaced, so that a rollo
 
 
 class RuntimePool:
-    """One worker's sandboxes of one runtime. None is used twice."""
+    """Starts and destroys one runtime's sandboxes, for one taskset or toolset. No sandbox is used twice."""
 
     def __init__(self, name: str, options: dict[str, Any], retries: RetryPolicy) -> None:
         self._kind = RuntimeKind.find(name, options)
@@ -57,7 +57,7 @@ class RuntimePool:
         self._refill(sandbox)
 
     async def acquire(self, sandbox: Sandbox) -> Runtime:
-        """A started sandbox that nobody has used. Give it back with `release`."""
+        """Return a started sandbox that nobody has used. Give it back with `release`."""
         if self._closed:
             raise SandboxError("the worker is shutting down", retryable=False)
         self._open()
@@ -72,7 +72,7 @@ class RuntimePool:
         return starting.result()
 
     async def release(self, runtime: Runtime) -> None:
-        """Destroys the sandbox, even if the caller is cancelled. A failure to is logged, not raised."""
+        """Destroy the sandbox, even if the caller is cancelled. A failure is logged and retried, not raised."""
         await asyncio.shield(_tracked(self._destroy(runtime), self._stopping))
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A command that runs in a sandbox, and what it printed."""
+"""Represents a command that runs in a sandbox, and captures what it prints."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class CommandResult:
 
 
 class Capture:
-    """The first and last bytes of a stream, `limit` in all."""
+    """Keeps the first and last bytes of a stream, `limit` in all."""
 
     def __init__(self, limit: int) -> None:
         self._head_limit = limit // 2
@@ -45,7 +45,7 @@ class Capture:
 
 
 class Process(ABC):
-    """A started command. Its runtime feeds `stdout` and `stderr` as output arrives."""
+    """Represents a started command. Its runtime feeds `stdout` and `stderr` as output arrives."""
 
     def __init__(self, output_limit: int) -> None:
         self.stdout = Capture(output_limit)
@@ -53,7 +53,7 @@ class Process(ABC):
 
     @abstractmethod
     async def wait(self) -> int:
-        """The exit code, once the command itself has ended; what it left in the background lives on.
+        """Wait for the command itself to end, and return its exit code. Its background processes live on.
 
         Cancelling this leaves the command running, and it may be awaited again.
         """
@@ -63,14 +63,14 @@ class Process(ABC):
         """Ends the command and everything that it started. Does nothing if they have ended."""
 
     def tail(self, characters: int = 2000) -> str:
-        """The end of what it has printed so far: standard output, then standard error."""
+        """Return the end of the output so far: standard output, then standard error."""
         stdout, stderr = str(self.stdout).rstrip(), str(self.stderr).rstrip()
         stderr = stderr[-max(characters // 2, characters - len(stdout), 1) :]
         return f"{stdout}\n{stderr}".strip("\n")[-characters:]
 
 
 class Unstarted(Process):
-    """A command that could not be run through its own fault, reported as a shell would."""
+    """Stands for a command that could not start through its own fault, and reports that as a shell would."""
 
     def __init__(self, exit_code: int, reason: str) -> None:
         super().__init__(output_limit=2000)

@@ -28,7 +28,7 @@ class Orphan:
 
 @dataclass(frozen=True)
 class RuntimeKind:
-    """A runtime's class with its configuration."""
+    """Pairs a runtime's class with its parsed configuration."""
 
     name: str
     cls: type[Runtime]

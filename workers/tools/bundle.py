@@ -1,4 +1,4 @@
-"""What a tool server needs inside a sandbox that has nothing but Python."""
+"""Collects the code and libraries that a tool server needs in a sandbox that has nothing but Python."""
 
 import io
 import sys
@@ -24,12 +24,12 @@ _LIBRARIES = (
 
 
 def libraries() -> Path:
-    """A folder with the libraries that the authoring API imports. Every sandbox can read it."""
+    """Return a folder, which every sandbox can read, with the libraries that the authoring API imports."""
     return shared_packages(_LIBRARIES)
 
 
 def sources(classes: list[type]) -> bytes:
-    """A zip of envserver's code and of the Python files that these classes come with. It holds no data file."""
+    """Return a zip of envserver's code and of the Python files that these classes come with, but no data file."""
     files = dict(_package_files("envserver.protocol")) | dict(_package_files("envserver.workers"))
     files["envserver/__init__.py"] = _file("envserver")
     for cls in classes:
@@ -47,7 +47,7 @@ def sources(classes: list[type]) -> bytes:
 
 
 def _files_with(module: str) -> dict[str, Path]:
-    """A module's whole package; or, for a lone file, the files beside it that have been imported."""
+    """Find the files to send with a module: its whole package, or for a lone file the imported files beside it."""
     top, file = module.partition(".")[0], _file(module)
     if top == "envserver":  # a built-in taskset, which needs its neighbours and not the broker or the viewer
         return dict(_package_files(module.rpartition(".")[0]))

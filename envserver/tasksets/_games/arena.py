@@ -41,7 +41,7 @@ class _OwnRandom:
 
 
 class Game:
-    """One play of one game."""
+    """Runs one play of one TextArena game."""
 
     def __init__(self, build: Callable[[], Any], seed: int) -> None:
         self._random = random.Random(seed)
@@ -50,7 +50,7 @@ class Game:
             self._env.reset(num_players=1, seed=seed)
 
     def news(self) -> str:
-        """What the game has said since it was last asked."""
+        """Return what the game has said since the last call."""
         said = [(text, kind) for _, text, kind in self._env.get_observation()[1] if isinstance(text, str)]
         kinds = textarena.ObservationType
         boards = [text for text, kind in said if kind is kinds.GAME_BOARD]
@@ -58,12 +58,12 @@ class Game:
         return "\n\n".join(text.strip("\n") for text in texts + boards[-1:])
 
     def play(self, move: str) -> bool:
-        """Whether that ended the game."""
+        """Make a move, and return True if it ended the game."""
         with self._own_random():
             return bool(self._env.step(move)[0])
 
     def result(self) -> tuple[float, str]:
-        """The score, from 0 to 1, and the reason. A forfeit is 0: many games pay for the board as it was dealt."""
+        """Return the score, from 0 to 1, and the reason. A forfeit is 0: many games pay for the board as dealt."""
         scores, players = self._env.close()
         share = 0 if players[0]["invalid_move"] else scores[0] / _TOP_SCORES.get(type(self._env).__name__, 1)
         return min(max(share, 0), 1), str(players[0].get("reason"))
@@ -119,7 +119,7 @@ def wordle() -> Callable[[str, frozenset[str], int], Any]:
 
 
 def plain_words() -> set[str]:
-    """The stems in both of TextArena's spelling dictionaries, less names, and those that either marks as offensive."""
+    """List the stems in both of TextArena's spelling dictionaries, less names and words marked as offensive."""
     folder = resources.files("textarena.envs.utils.data")
     american, british = (
         set(re.findall(r"^([a-z]+)(?:/[^!\n]*)?$", folder.joinpath(name).read_text("utf-8"), re.MULTILINE))
@@ -130,7 +130,7 @@ def plain_words() -> set[str]:
 
 @contextmanager
 def _loading(game: str) -> Iterator[None]:
-    """Word games download NLTK's data whenever they are imported or built, with no time-out."""
+    """Keep word games from downloading NLTK's data, which they do on import or creation, with no time-out."""
     try:
         with mock.patch("nltk.download"):
             yield

@@ -1,4 +1,4 @@
-"""Reasoning Gym's generators, and verdicts that stand in for its unsafe or mistaken ones."""
+"""Wraps Reasoning Gym's generators, and replaces those of its scorers that are unsafe or mistaken."""
 
 import ast
 import dataclasses
@@ -65,7 +65,7 @@ class Generator:
             random.setstate(before)
 
     def is_right(self, answer: str, entry: Entry) -> bool:
-        """Its partial scores are left out: most are above 0 for any text at all."""
+        """Return True only for a fully right answer. The library's partial scores are mostly above 0 for any text."""
         if entry["answer"] is not None and _layout_free(answer) == _layout_free(str(entry["answer"])):
             return True
         if self._name in _SYMBOLIC:  # SymPy evaluates the text as Python, where `integrate(...)` would also do
@@ -82,7 +82,7 @@ class Generator:
 
 
 def _typed(options: Mapping[str, Any], config: type) -> dict[str, Any]:
-    """Flags give text alone."""
+    """Convert an option's value from text, which is all that a flag can give."""
     types: dict[str, Any] = {
         field.name: field.type for field in dataclasses.fields(config) if field.name not in ("seed", "size")
     }
@@ -102,7 +102,7 @@ def _layout_free(text: str) -> list[list[str]]:
 
 
 def _makes(answer: str, numbers: list[int], target: int) -> bool:
-    """Whether the four operations make exactly `target`, from each of `numbers` once."""
+    """Return True if the expression makes exactly `target` with the four operations, using each number once."""
     used = []
 
     def value(node: ast.expr) -> Fraction:
@@ -138,7 +138,7 @@ def _same_probability(answer: str, entry: Entry) -> bool:
 
 
 def _reference_alone(answer: str, entry: Entry) -> bool:
-    """Only the reference is right, and `is_right` has already compared the answer with it."""
+    """Reject the answer: only the reference is right, and `is_right` has already compared the two."""
     return False
 
 

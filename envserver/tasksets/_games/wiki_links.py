@@ -22,7 +22,7 @@ def as_title(name: str) -> str:
 
 
 def read_links(path: Path) -> Graph:
-    """A header names the columns. With none, a line is two names: where a link is, and where it leads."""
+    """Read the links between articles. With no header to name the columns, a line is a source and a target."""
     rows = list(_rows(path))
     header = next((at for at, (_, cells) in enumerate(rows[:_HEADER_WITHIN]) if _columns(cells)), None)
     links = _bare_links(path, rows) if header is None else _headed_links(path, rows[header:])
@@ -33,7 +33,7 @@ def read_links(path: Path) -> Graph:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The number and the cells of each line that is not blank or a comment."""
+    """Yield the number and the cells of each line that is not blank or a comment."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
         delimiter = next((mark for mark in "\t;|" if mark in line), ",")  # SNAP's names have these encoded
         try:
@@ -45,7 +45,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _columns(cells: list[str]) -> tuple[int, int] | None:
-    """Where a header puts the source and the target. None if this is no header."""
+    """Return the positions of the source and target columns, or None if this line is no header."""
     keys = [re.sub(r"[\s_-]", "", cell).lower() for cell in cells]
     return next(((keys.index(a), keys.index(b)) for a, b in _HEADINGS if a in keys and b in keys), None)
 

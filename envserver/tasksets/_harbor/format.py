@@ -1,4 +1,4 @@
-"""A Harbor task folder, as of task.toml's schema 1.4, and what of it cannot run here."""
+"""Reads a Harbor task folder (task.toml's schema 1.4), and refuses what cannot run here."""
 
 import re
 import tomllib
@@ -84,7 +84,7 @@ def read_settings(folder: Path) -> Settings:
 
 
 def read_instruction(folder: Path) -> str:
-    """Without its opening canary lines, which mark benchmark data and are not meant for the agent."""
+    """Read a task's instruction, without the opening canary lines that mark benchmark data."""
     try:
         return _CANARY.sub("", (folder / "instruction.md").read_text(encoding="utf-8-sig")).strip("\n")
     except (OSError, ValueError) as error:
@@ -92,7 +92,7 @@ def read_instruction(folder: Path) -> str:
 
 
 def check_test_script(folder: Path) -> None:
-    """One that cannot start writes no reward, so every rollout would score 0."""
+    """Reject a test script that cannot start, since every rollout would score 0."""
     path = folder / "tests" / "test.sh"
     if not path.is_file():
         raise ConfigError(f"{folder} has no tests/test.sh")

@@ -16,7 +16,7 @@ _FETCH_TIMEOUT = 1800.0
 
 
 def task_folders(root: Path) -> Iterator[Path]:
-    """Every folder at or below `root` that holds a task.toml, in order of name, found as they are asked for."""
+    """Yield every folder at or below `root` that holds a task.toml, in order of name."""
     for folder, inner, files in os.walk(root, followlinks=True):
         inner[:] = [] if "task.toml" in files else sorted(name for name in inner if not name.startswith("."))
         if "task.toml" in files:
@@ -41,7 +41,7 @@ def checkout(url: str, revision: str | None) -> Path:
 
 
 def built_image(context: Path, timeout: float) -> str:
-    """The tag of the image that `context`'s Dockerfile makes. It is built again only when a file changes."""
+    """Build `context`'s Dockerfile, unless Docker has an image of the same files, and return the image's tag."""
     digest = _content_digest(context)
     tag = f"envserver-harbor:{digest}"
 

@@ -1,4 +1,4 @@
-"""What the container tasksets share: an agent works in a task's image, and hidden tests then run there."""
+"""Defines the base of the container tasksets: an agent works in a task's image, and hidden tests then run there."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,10 @@ ConfigT = TypeVar("ConfigT", bound=TasksetConfig)
 
 
 class CommandFailed(Exception):
-    """Before the agent runs, this is the task's fault. After it, the agent may have caused it, and scores 0."""
+    """Raised when a set-up or grading command fails.
+
+    It is the task's fault before the agent runs, and scores 0 after.
+    """
 
 
 class ContainerTaskset(Taskset[TaskT, ConfigT]):
@@ -51,7 +54,7 @@ async def must_run(
     env: Mapping[str, str] | None = None,
     timeout: float = _TIMEOUT,
 ) -> str:
-    """What a bash script prints."""
+    """Run a bash script, and return its output. Raise CommandFailed if it fails or times out."""
     result = await runtime.run(["bash", "-c", script, "bash", *arguments], stdin=stdin, env=env, timeout=timeout)
     if result.timed_out:
         raise CommandFailed(f"{what} did not finish in {timeout:g} s")

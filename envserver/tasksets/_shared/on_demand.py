@@ -1,4 +1,4 @@
-"""A sequence of tasks that start-up looks at only a few of."""
+"""Makes tasks only when they are asked for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class OnDemand(Sequence[T]):
-    """Return it in place of a list, of which start-up would read every task and pull every image."""
+    """Builds each task when it is indexed. With a list, start-up would read every task and pull every image."""
 
     def __init__(self, size: int, task: Callable[[int], T], fingerprint: str) -> None:
         self._size = size

@@ -24,7 +24,7 @@ class QuestionConfig(AnswerConfig):
 
 
 async def is_answered(task: Question, rollout: Rollout, config: QuestionConfig) -> bool:
-    """Only the last answer counts, and the whole of it, so that listing candidates does not pay."""
+    """Return True if the whole of the reply's last answer is right, so that listing candidates does not pay."""
     answer = last_stated(conclusion(rollout, config))
     if not answer or len(answer) > len(task.answer) + LONGEST_ANSWER:
         return False
@@ -35,7 +35,10 @@ async def is_answered(task: Question, rollout: Rollout, config: QuestionConfig) 
 
 
 def _words(text: str) -> list[str]:
-    """Without letter case, accents, punctuation or a leading `the`. C is not C++, nor is 3.5 the same as 35 or -3.5."""
+    """Normalise text: drop letter case, accents, punctuation and a leading `the`.
+
+    C stays different from C++, and 3.5 from 35 and -3.5.
+    """
     plain = _IDLE_MARK.sub("", unicodedata.normalize("NFKD", text).casefold().replace("\u2212", "-"))
     # The vowels of Hindi and Thai, and the voicing of kana, are marks, which `\w` does not match.
     words = [word[0] for word in _WORD.finditer(plain) if not word["sign"] or unicodedata.category(word[0])[0] == "M"]

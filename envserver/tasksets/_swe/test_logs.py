@@ -24,7 +24,7 @@ def without_color(text: str) -> str:
 
 
 def pytest_outcomes(lines: list[str]) -> Iterator[tuple[str, Outcome]]:
-    """Of `-rA`, or of an old pytest's `-v`."""
+    """Yield (test, outcome) from the output of `pytest -rA`, or of `-v` in old versions."""
     for line in lines:
         words = line.split()
         if len(words) < 2:

@@ -48,7 +48,7 @@ class Scenario:
         return sorted(Anomaly(str(dates[day]), metric, way) for (metric, day), way in self._planted().items() if way)
 
     def figures(self) -> dict[str, list[float]]:
-        """Each metric's value for each day. Counts are whole, and each rate is the ratio of two of them."""
+        """Generate each metric's value for each day. Counts are whole, and each rate is the ratio of two of them."""
         generator, planted = self._random("figures"), self._planted()
 
         def wobble(metric: str, day: int) -> float:
@@ -74,7 +74,7 @@ class Scenario:
         return figures
 
     def _planted(self) -> dict[tuple[str, int], Direction | None]:
-        """The disturbed metrics and days. A near miss has no direction."""
+        """Choose the metrics and days to disturb. A near miss has no direction."""
         generator, planted = self._random("anomalies"), dict[tuple[str, int], Direction | None]()
 
         def plant(metrics: tuple[str, ...], direction: Direction | None) -> None:

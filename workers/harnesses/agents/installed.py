@@ -1,4 +1,4 @@
-"""Agents that come from PyPI, at the versions in `pins/`."""
+"""Installs and starts agents that come from PyPI, at the versions in `pins/`."""
 
 import asyncio
 import json
@@ -27,7 +27,7 @@ ConfigT = TypeVar("ConfigT", bound=ProgramConfig)
 
 
 class BinaryAgent(ProgramHarness[ConfigT]):
-    """A native program that its makers ship inside a wheel."""
+    """Runs an agent that is a native program, shipped inside a wheel."""
 
     name: ClassVar[str]
 
@@ -47,14 +47,17 @@ PythonConfigT = TypeVar("PythonConfigT", bound=PythonAgentConfig)
 
 
 class PythonAgent(ProgramHarness[PythonConfigT]):
-    """A library, started by the script of its name in `drivers/`, whose `drive(job)` is false if the agent gave up."""
+    """Runs an agent that is a Python library, through the script of its name in `drivers/`.
+
+    That script's `drive(job)` returns false if the agent gave up.
+    """
 
     name: ClassVar[str]
     oldest_python: ClassVar[tuple[int, int]] = (3, 11)
 
     @abstractmethod
     def job(self, assignment: Assignment) -> dict[str, Any]:
-        """What the driver needs, besides the prompt, the model and the folder."""
+        """Return the settings that the driver needs, besides the prompt, the model and the folder."""
 
     async def prepare(self) -> None:
         python = await asyncio.to_thread(Interpreter.at, self.config.python or sys.executable)

@@ -25,7 +25,7 @@ class Rlm(PythonAgent[RlmConfig]):
         return {"max_iterations": self.config.max_iterations, "max_depth": self.config.max_depth}
 
     async def collect(self, assignment: Assignment, episode: Episode) -> None:
-        """The answer is a variable's value, which no message holds."""
+        """Read the agent's final answer into the rollout. It is a variable's value, which no message holds."""
         with contextlib.suppress(FileNotFoundError):  # the model's code ended the process
             answer = await assignment.runtime.read(f"{assignment.folder}/answer")
             episode.rollout.reply = answer.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""How bubblewrap is called on this host, and why it may not work here."""
+"""Builds this host's bubblewrap command, and finds out whether it works here."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ SMALLEST_LIMIT = 1 << 20
 
 @functools.cache
 def is_root() -> bool:
-    """The host's own root, not a rootless container's."""
+    """Return True if this is the host's own root user, and not a rootless container's."""
     return Path("/proc/version").stat().st_uid == os.geteuid() != _UNMAPPED_USER
 
 

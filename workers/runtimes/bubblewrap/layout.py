@@ -1,4 +1,4 @@
-"""What a bubblewrap sandbox sees of the host, as bwrap's arguments."""
+"""Decides which of the host's files a bubblewrap sandbox sees."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ _LARGEST_SHM = 64 << 20
 
 @functools.cache
 def _programs() -> tuple[Path, ...]:
-    """The folders of the system's programs, and of the Python that the worker's own is based on."""
+    """List the folders of the system's programs, and of the Python that the worker's own is based on."""
     prefixes = {Path("/"), Path("/usr"), Path("/usr/local"), Path(sys.base_prefix), Path(sys.base_prefix).resolve()}
     return tuple(sorted(path for prefix in prefixes for name in _PROGRAM_FOLDERS if (path := prefix / name).is_dir()))
 
@@ -32,7 +32,7 @@ def mounted(read_only: tuple[Path, ...]) -> list[Path]:
 def arguments(
     workdir: str, disk: int, open_network: bool, read_only: tuple[Path, ...], files: dict[str, int]
 ) -> list[str]:
-    """`files` maps paths in /etc to descriptors that hold their contents."""
+    """Return bwrap's mount arguments. `files` maps paths in /etc to descriptors that hold their contents."""
     shm = min(_LARGEST_SHM, disk // 8)
     words = f"--perms 1777 --size {disk - shm} --tmpfs / --proc /proc --dev /dev".split()
     words += f"--perms 1777 --size {shm} --tmpfs /dev/shm --perms 1777 --dir /tmp".split()
@@ -63,7 +63,7 @@ def arguments(
 
 @functools.cache
 def _hidden() -> tuple[Path, ...]:
-    """Places among the programs where tasksets, their answers or keys may lie, under each name that they have."""
+    """List the folders inside mounted ones that may hold tasksets, answers or keys, under each of their names."""
     packages = site.getsitepackages([sys.prefix, sys.base_prefix])
     project = Path(__file__).resolve().parents[3]
     places = (*map(Path, packages), project, Path.cwd(), Path.home(), Path(tempfile.gettempdir()))

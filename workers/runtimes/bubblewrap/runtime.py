@@ -1,4 +1,4 @@
-"""The `sandbox` runtime: Linux namespaces through bubblewrap, with the host's programs and nothing else of the host."""
+"""Runs the `sandbox` runtime's commands in Linux namespaces, where they see only the host's programs."""
 
 import asyncio
 import contextlib
@@ -170,7 +170,7 @@ def _seccomp_program() -> bytes:
 
 @functools.cache
 def _make_readable(folder: Path) -> None:
-    """Under a root worker, commands run as another user."""
+    """Let every user read a shared folder, since a root worker's commands run as another user."""
     if host.is_root():
         parents = [parent for parent in folder.parents if parent.is_relative_to(shared_root())]
         subprocess.run(["chmod", "-R", "a+rX", folder], check=False, capture_output=True)

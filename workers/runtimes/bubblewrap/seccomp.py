@@ -1,4 +1,4 @@
-"""The system calls that a bubblewrap sandbox's commands may not make, as a seccomp program."""
+"""Builds the seccomp filter that denies some system calls to a bubblewrap sandbox's commands."""
 
 import errno
 import struct
@@ -33,7 +33,7 @@ _RULES = {
     "request_key": ((249, 218), errno.ENOSYS, None),
     "bpf": ((321, 280), errno.ENOSYS, None),
     "perf_event_open": ((298, 241), errno.ENOSYS, None),
-    # These could lift the CPU limit, or hobble the first process, which enforces the memory limit.
+    # These could lift the CPU limit, or hobble the supervisor, which enforces the memory limit.
     "sched_setaffinity": ((203, 122), _PRETEND, None),
     "setpriority": ((141, 140), _PRETEND, None),
     "sched_setscheduler": ((144, 119), errno.EPERM, (_IF_EQUAL, 1)),
@@ -43,7 +43,7 @@ _RULES = {
 
 
 def program(machine: str) -> bytes:
-    """Each step is (operation, steps to skip if true, steps to skip if false, operand)."""
+    """Return the filter as BPF. Each step is (operation, steps to skip if true, steps to skip if false, operand)."""
     architecture, column = MACHINES[machine]
     unknown = (_RETURN, 0, 0, _FAIL_WITH | errno.ENOSYS)
     allow = (_RETURN, 0, 0, _ALLOW)

@@ -1,4 +1,4 @@
-"""The Docker Engine through its SDK. Everything here blocks, and fails with SandboxError."""
+"""Calls the Docker Engine through its SDK. Everything here blocks, and fails with SandboxError."""
 
 import contextlib
 import functools
@@ -48,7 +48,7 @@ def image(name: str, pull: bool) -> Image:
 
 
 def create(name: str, settings: dict[str, Any]) -> list[str]:
-    """Returns the Engine's warnings."""
+    """Create a container, and return the Engine's warnings."""
     with _api("create a container") as api:
         return api.create_container_from_config(settings | {"Labels": {_LABEL: name}}, name).get("Warnings") or []
 
@@ -65,14 +65,14 @@ def is_running(name: str) -> bool:
 
 
 def archive(name: str, path: str) -> bytes | None:
-    """A tar file that holds `path` under its last name, or None if there is no such path."""
+    """Return a tar file that holds `path` under its last name, or None if there is no such path."""
     with _api(f"read {path} from the image") as api, contextlib.suppress(NotFound):
         return b"".join(api.get_archive(name, path)[0])
     return None
 
 
 def ran_out_of_memory(name: str, since: float) -> bool:
-    """Whether the kernel killed something in a container, which may have gone, and nobody outside did."""
+    """Return True if the kernel killed a process in the container for memory, and nobody ran `docker kill`."""
     with _api("list events") as api:
         filters = {"container": name, "event": ["oom", "kill"]}
         events = api.events(since=int(since), until=int(time.time()) + 2, filters=filters, decode=True)
@@ -104,7 +104,7 @@ def _api(action: str) -> Iterator[Any]:
 
 @functools.cache
 def _client(host: str | None) -> Any:
-    """The SDK reads DOCKER_HOST itself: `host` keys the cache."""
+    """Return a client for the Engine. The SDK reads DOCKER_HOST itself: `host` only keys the cache."""
     try:
         api = docker.from_env(timeout=_TIMEOUT, max_pool_size=CONNECTIONS).api
     except DockerException as error:

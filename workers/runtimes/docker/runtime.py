@@ -1,4 +1,4 @@
-"""The `docker` runtime: a container for each rollout, on the Engine of the worker's own Linux host."""
+"""Runs each sandbox as a container, on the Docker Engine of the worker's own Linux host."""
 
 import asyncio
 import contextlib
@@ -160,7 +160,7 @@ class DockerRuntime(Runtime[DockerConfig]):
         return "/"
 
     def _create(self) -> engine.Image:
-        """Blocks."""
+        """Create the container, without starting it, and return its image's settings. Blocks."""
         name = self.sandbox.image or self.config.image
         image = engine.image(name, self.config.pull)
         self.workdir = self.sandbox.workdir or image.workdir.rstrip("/") or self.workdir
@@ -174,7 +174,7 @@ class DockerRuntime(Runtime[DockerConfig]):
             "Hostname": "sandbox",
             # Skipping the Engine's network set-up halves a start, but leaves /etc/hosts for us to write.
             "NetworkDisabled": self.sandbox.network != "open" and not self._in_memory,
-            "Env": ["LD_PRELOAD=", "LC_ALL=C"],  # for the first process alone
+            "Env": ["LD_PRELOAD=", "LC_ALL=C"],  # for the supervisor alone
             "Healthcheck": {"Test": ["NONE"]},
             "HostConfig": self._confinement() | self._limits(),
         }
@@ -230,7 +230,7 @@ def _socket_path(name: str) -> Path:
 
 @contextlib.contextmanager
 def _listening(name: str) -> Iterator[socket.socket]:
-    """The socket that a container's first process calls, once, before any command runs."""
+    """Listen on the socket that a container's supervisor connects to, once, before any command runs."""
     path = _socket_path(name)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         folder = os.open(path.parent, os.O_PATH)

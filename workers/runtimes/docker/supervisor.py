@@ -1,7 +1,7 @@
-"""The first process in a container: the sandbox runtime's, with the limits left to the container's cgroup.
+"""Runs the supervisor as a container's first process, leaving the limits to the container's cgroup.
 
 It starts a command many times faster than `docker exec`, and its exit, when the worker's socket closes, ends the
-container. It runs on the copy of Python that `docker_bundle` makes, so it imports only the lightest standard modules.
+container. It runs on a small copy of Python (see `host_python`), so it imports only the lightest standard modules.
 """
 
 import _socket
@@ -16,7 +16,7 @@ _NOBODY = 65534
 
 class ContainerSupervisor(Supervisor):
     def configure(self, user: str, workdir: str, shared: str) -> None:  # type: ignore[override]
-        """`user` is the image's: a name or a number, with or without `:group`."""
+        """Look up the image's user (a name or a number, with or without `:group`), and prepare its folders."""
         name, _, group = user.partition(":")
         account = _entry("/etc/passwd", name or "0") or [name, "", name or "0", "0"]
         self.uid = int(account[2])

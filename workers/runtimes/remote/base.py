@@ -1,6 +1,6 @@
-"""What the runtimes of all providers share.
+"""Implements a runtime on any provider that can run a program with standard streams.
 
-A provider is asked only to make a sandbox, run one program in it (`remote_guest`) and remove it. Commands, files and
+A provider is asked only to make a sandbox, run one program in it (`guest.py`) and remove it. Commands, files and
 connections all travel over that program's standard streams, so neither side needs a public address.
 """
 
@@ -58,7 +58,7 @@ class RemoteRuntime(Runtime[ConfigT]):
 
     @abstractmethod
     async def _destroy(self) -> None:
-        """Safe to repeat, and after a `_create` whose answer was lost."""
+        """Remove the sandbox. This is safe to repeat, and after a `_create` whose answer was lost."""
 
     async def start(self) -> None:
         await self._create()
@@ -115,7 +115,7 @@ class RemoteRuntime(Runtime[ConfigT]):
         return self._exposed[port]
 
     async def _linked(self) -> GuestLink:
-        """The guest. If a command has killed it, a new one takes its place and its ports."""
+        """Return the link to the guest. If a command has killed the guest, start a new one on the same ports."""
         try:
             # The first has the start's time-out. Waiting on for a later one would use up the policy's time.
             async with asyncio.timeout(_RELINK_TIMEOUT if self._link else None), self._relinking:
@@ -146,18 +146,18 @@ class _Command(Process):
             return int(code[:3])
         # The guest has gone. If a new one starts, a command was to blame; if the sandbox is lost, this raises.
         if not self._runtime._stopped:
-            await self._end_tree()
+            await self._kill_tree()
         return KILLED
 
     async def kill(self) -> None:
         try:
             with contextlib.suppress(SandboxError):  # then the sandbox is lost, and all in it
                 async with asyncio.timeout(_KILL_TIMEOUT):
-                    await self._end_tree()
+                    await self._kill_tree()
                     await asyncio.shield(self.reply)
         except TimeoutError:  # the next command gets a new guest, or finds that the provider is at fault
             if self._runtime._link:
                 await self._runtime._link.close()
 
-    async def _end_tree(self) -> None:
+    async def _kill_tree(self) -> None:
         await (await self._runtime._linked()).ask(wire.KILL, str(self.number))

@@ -1,4 +1,4 @@
-"""The one process that a provider starts for us: it runs commands and carries connections, over its stdin and stdout.
+"""Runs commands and forwards connections in a provider's sandbox, talking to the worker on stdin and stdout.
 
 It runs on the image's own Python, so it keeps to the standard library of Python 3.8.
 """
@@ -38,7 +38,10 @@ def _write(data: bytes) -> None:
 
 
 class Output:
-    """The first `limit` bytes go at once. After that only the latest do, now and then, so a flood stays here."""
+    """Forwards one output stream of a command to the worker.
+
+    The first `limit` bytes go at once. After that only the latest go, once a second, so that a flood stays here.
+    """
 
     def __init__(self, pipe: IO[bytes], kind: int, number: int, limit: int) -> None:
         self.pipe, self.kind, self.number, self.limit = pipe, kind, number, limit
@@ -75,7 +78,7 @@ class Output:
         self.skipped = 0
 
     def finish(self) -> None:
-        """Later output is read and dropped, so that a child left in the background is not killed by SIGPIPE."""
+        """Send the remaining output. Later output is read and dropped, so that background children get no SIGPIPE."""
         self.read()
         self.flush()
         self.wanted = False
@@ -160,7 +163,7 @@ class Guest:
                 send(wire.EXIT, number, b"%d" % (code if code >= 0 else 128 - code))
 
     async def listen(self, workers_port: int, own_port: int) -> bytes:
-        """The port that now leads to the worker's, or nothing if `own_port` is taken. 0 asks for any."""
+        """Forward `own_port` (0 for any) to the worker's port. Return the port used, or nothing if it is taken."""
         try:
             carry = functools.partial(self.tunnel.carry, workers_port)
             self.servers.append(server := await asyncio.start_server(carry, wire.LOOPBACK, own_port))

@@ -1,4 +1,4 @@
-"""The worker's end of the stream to a guest. Commands can tamper with the guest, so nothing from it is trusted."""
+"""Talks to the guest in a provider's sandbox. Commands can tamper with the guest, so nothing from it is trusted."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _LARGEST_WRITE = 1 << 20
 
 @dataclass(frozen=True)
 class Stream:
-    """The standard streams of a program that a provider runs."""
+    """Holds the standard streams of a program that a provider runs."""
 
     write: Callable[[bytes], Awaitable[None]]
     stdout: AsyncIterable[bytes]
@@ -33,7 +33,7 @@ class GuestLink:
     """Sends requests to one guest, and routes its frames to commands and connections."""
 
     def __init__(self, stream: Stream, numbers: Iterator[int], open_ports: Container[int]) -> None:
-        """`numbers` lasts from one guest to the next. The guest may connect to the worker's `open_ports` alone."""
+        """Start serving `stream`. `numbers` outlives each guest. The guest may connect only to `open_ports`."""
         self.failure: Exception | None = None
         """Set if the provider's stream broke, and None if the guest itself ended."""
         self.tunnel = wire.Tunnel(self._send_and_drain, first_number=2)
@@ -64,14 +64,14 @@ class GuestLink:
     def spawn(
         self, process: Process, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> tuple[int, asyncio.Future[bytes | None]]:
-        """The command's number, and its exit code as text: None if the guest ends first."""
+        """Start a command. Return its number and its future exit code as text, or None if the guest ends first."""
         request = json.dumps([list(argv), dict(env), cwd, output_limit]).encode()
         number, reply = self._request(wire.SPAWN, b"\n".join((request, stdin)))
         self._processes[number] = process
         return number, reply
 
     def ask(self, kind: int, data: str) -> Awaitable[bytes | None]:
-        """Sends at once. The answer is None if the guest ends first."""
+        """Send a request now, and return its future answer, which is None if the guest ends first."""
         return asyncio.shield(self._request(kind, data.encode())[1])
 
     async def close(self) -> None:
@@ -163,7 +163,7 @@ class GuestLink:
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    """Again and again, because an SDK can swallow a cancellation that meets a reply."""
+    """Cancel tasks repeatedly until they end, because an SDK can swallow a cancellation that meets a reply."""
     while [task for task in tasks if task.cancel()]:
         await asyncio.wait(tasks, timeout=0.1)
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""The `modal` runtime: a Modal Sandbox for each rollout."""
+"""Runs each sandbox as a Modal Sandbox."""
 
 import contextlib
 import math
@@ -42,14 +42,14 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
         if asked := [name for name in ("processes", "disk") if getattr(sandbox, name)]:
             raise ConfigError(f"the modal runtime cannot limit {' or '.join(asked)}; use --runtime docker")
         try:
-            with _asking("open the app"):
+            with _as_sandbox_error("open the app"):
                 modal.App.lookup(config.app, create_if_missing=True)
         except SandboxError as error:
             raise ConfigError(str(error)) from None
 
     async def _create(self) -> None:
         cpus, memory = self.sandbox.cpus, math.ceil((self.sandbox.memory or 0) / (1 << 20))
-        with _asking("create a sandbox"):
+        with _as_sandbox_error("create a sandbox"):
             self._app = await modal.App.lookup.aio(self.config.app, create_if_missing=True)
             self._handle = await modal.Sandbox.create.aio(
                 "sleep",
@@ -72,12 +72,12 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
 
         if not self._handle:
             raise SandboxError("the sandbox has not been started", retryable=False)
-        with _asking("start a process"):
+        with _as_sandbox_error("start a process"):
             process = await self._handle.exec.aio(*argv, text=False)
         return Stream(write, process.stdout, process.stderr)
 
     async def _destroy(self) -> None:
-        with _asking("remove a sandbox"):
+        with _as_sandbox_error("remove a sandbox"):
             if self._handle:
                 await _terminate(self._handle)
             elif self._app:
@@ -88,7 +88,7 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
     @classmethod
     async def existing(cls, config: ModalConfig) -> Mapping[str, str]:
         found = {}
-        with _asking("list sandboxes"):
+        with _as_sandbox_error("list sandboxes"):
             app = await modal.App.lookup.aio(config.app, create_if_missing=True)
             async for handle in modal.Sandbox.list.aio(app_id=app.app_id):
                 with contextlib.suppress(NotFoundError):
@@ -100,7 +100,7 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
 
     @classmethod
     async def remove(cls, config: ModalConfig, sandbox_id: str) -> None:
-        with _asking("remove a sandbox"), contextlib.suppress(NotFoundError):
+        with _as_sandbox_error("remove a sandbox"), contextlib.suppress(NotFoundError):
             await _terminate(modal.Sandbox.from_id(sandbox_id))
 
 
@@ -111,9 +111,9 @@ async def _terminate(handle: "modal.Sandbox") -> None:
 
 
 @contextlib.contextmanager
-def _asking(action: str) -> Iterator[None]:
+def _as_sandbox_error(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the SDK also lets gRPC's and the network's errors through
-        hopeless = isinstance(error, AuthError | PermissionDeniedError | InvalidError | ImageBuildError)
-        raise SandboxError(f"Modal cannot {action}: {' '.join(str(error).split())}", retryable=not hopeless) from None
+        permanent = isinstance(error, AuthError | PermissionDeniedError | InvalidError | ImageBuildError)
+        raise SandboxError(f"Modal cannot {action}: {' '.join(str(error).split())}", retryable=not permanent) from None

@@ -1,4 +1,4 @@
-"""The `prime` runtime: a Prime Intellect sandbox, which is a virtual machine, for each rollout."""
+"""Runs each sandbox as a virtual machine at Prime Intellect."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
         if sandbox.processes:
             raise ConfigError("the prime runtime cannot limit processes; use --runtime docker")
         try:
-            with _asking("list sandboxes"):
+            with _as_sandbox_error("list sandboxes"):
                 api = prime.APIClient()
                 with api.client:
                     prime.SandboxClient(api).list(per_page=1)
@@ -61,7 +61,7 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
             raise ConfigError(str(error)) from None
 
     async def _create(self) -> None:
-        with _asking("create a sandbox"):
+        with _as_sandbox_error("create a sandbox"):
             request = prime.CreateSandboxRequest(
                 name=str(self.label),
                 labels=[_OURS, str(self.label)],
@@ -81,14 +81,14 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
     async def _execute(self, argv: Sequence[str]) -> Stream:
         if not self._client or not self._id:
             raise SandboxError("the sandbox has not been started", retryable=False)
-        with _asking("start a process"):
+        with _as_sandbox_error("start a process"):
             process = await self._client.open_process(self._id, f"exec {shlex.join(argv)}")
         self._held.push_async_callback(process.detach)
         return Stream(process.write_stdin, process.stdout, process.stderr)
 
     async def _destroy(self) -> None:
         if self._client:
-            with _asking("remove a sandbox"):
+            with _as_sandbox_error("remove a sandbox"):
                 async with _shared_client() as client:
                     await self._held.aclose()
                     for sandbox_id in [self._id] if self._id else await _labelled(client, str(self.label)):
@@ -97,13 +97,13 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
 
     @classmethod
     async def existing(cls, config: PrimeConfig) -> Mapping[str, str]:
-        with _asking("list sandboxes"):
+        with _as_sandbox_error("list sandboxes"):
             async with _shared_client() as client:
                 return await _labelled(client, _OURS)
 
     @classmethod
     async def remove(cls, config: PrimeConfig, sandbox_id: str) -> None:
-        with _asking("remove a sandbox"):
+        with _as_sandbox_error("remove a sandbox"):
             async with _shared_client() as client:
                 await _delete(client, sandbox_id)
 
@@ -130,7 +130,7 @@ async def _delete(client: prime.AsyncSandboxClient, sandbox_id: str) -> None:
 
 @contextlib.asynccontextmanager
 async def _shared_client() -> AsyncIterator[prime.AsyncSandboxClient]:
-    """One client for all of a worker's sandboxes: it pools connections and batches their polls."""
+    """Lend the one client that a worker's sandboxes share, which pools connections and batches polls."""
     loop = asyncio.get_running_loop()
     if not _users[loop]:
         _clients[loop] = loop.run_in_executor(None, prime.AsyncSandboxClient)  # it reads files
@@ -145,9 +145,11 @@ async def _shared_client() -> AsyncIterator[prime.AsyncSandboxClient]:
 
 
 @contextlib.contextmanager
-def _asking(action: str) -> Iterator[None]:
+def _as_sandbox_error(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the SDK's errors have no common base
-        hopeless = isinstance(error, prime.UnauthorizedError | prime.PaymentRequiredError | prime.SandboxImagePullError)
-        raise SandboxError(f"Prime cannot {action}: {' '.join(str(error).split())}", retryable=not hopeless) from None
+        permanent = isinstance(
+            error, prime.UnauthorizedError | prime.PaymentRequiredError | prime.SandboxImagePullError
+        )
+        raise SandboxError(f"Prime cannot {action}: {' '.join(str(error).split())}", retryable=not permanent) from None

@@ -1,4 +1,4 @@
-"""The frames between a worker and its guest in a provider's sandbox, and the TCP connections that they carry.
+"""Encodes the frames between a worker and its guest, and carries TCP connections in them.
 
 Both ends run this module, so it keeps to the standard library of Python 3.8.
 """
@@ -57,7 +57,10 @@ class Frames:
 
 
 class Tunnel:
-    """One end. `send` returns when there is room for more. One end numbers from 1, the other from 2."""
+    """Carries TCP connections in frames, at one end of the stream.
+
+    `send` returns when there is room for more. One end numbers its connections from 1, and the other from 2.
+    """
 
     def __init__(self, send: Callable[[bytes], Awaitable[None]], first_number: int) -> None:
         self._send = send

@@ -19,7 +19,7 @@ import psutil
 from envserver.workers.runtimes import process_tree
 
 Processes = frozenset[tuple[int, int]]
-"""Each one's number, and its inode in /proc, which tells it from a later process of that number."""
+"""A set of (process number, inode in /proc). The inode tells a process from a later one of the same number."""
 
 _SNAPSHOT_INTERVAL = 5.0
 _WHEN_INPUT_ENDS = 'read -r _; exec "$@"'  # a shell waits, since it takes a twentieth of Python's memory
@@ -41,12 +41,12 @@ def remove_after_this_process(prefix: str) -> None:
 
 
 def bystanders() -> Processes:
-    """Processes that no later command can have started. A search that skips them is quick on a crowded host too."""
+    """Return processes that are already running, which a search for a later command's processes can skip."""
     return _snapshot(time.monotonic() // _SNAPSHOT_INTERVAL) if sys.platform == "linux" else frozenset()
 
 
 def folders(temp: Path) -> set[Path]:
-    """This user's sandbox folders in `temp`, with any that are gone but still have processes."""
+    """List this user's sandbox folders in `temp`, with any that are gone but still have processes."""
     table = _HostProcesses(frozenset())
     found = {folder for mark in map(table.mark, table.pids()) if mark and (folder := Path(mark).parent).parent == temp}
     for folder in temp.glob("envserver-*"):
@@ -66,7 +66,7 @@ def remove(folder: Path, skipping: Processes = frozenset()) -> None:
 
 
 def kill(prefix: str, skipping: Processes, leader: int | None = None) -> None:
-    """Kills `leader`, every process whose mark starts with `prefix`, and the descendants and groups of those."""
+    """Kill `leader`, every process whose mark starts with `prefix`, and their descendants and sessions."""
     process_tree.kill_tree(_HostProcesses(skipping), leader=leader, mark=prefix)
 
 

@@ -118,7 +118,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         return child
 
     def _make_home_and_tmp(self) -> None:
-        """Folders are slow to make and remove, so these wait for the first command."""
+        """Make the HOME and TMPDIR folders. That is slow, so it waits for the first command."""
         try:
             for name in ("HOME", "TMPDIR"):
                 Path(self._env[name]).mkdir(mode=0o700, exist_ok=True)
@@ -163,7 +163,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         return own
 
     def _resolve_inside(self, path: str) -> str | None:
-        """The path with its links followed, unless they lead out of the sandbox's folder."""
+        """Return the path with its links followed, or None if that is outside the sandbox's folder."""
         try:
             real = Path(os.path.realpath(self._absolute(path)))
         except ValueError:

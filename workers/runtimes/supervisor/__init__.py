@@ -1,1 +1,1 @@
-"""The first process of a bubblewrap or Docker sandbox, and the worker's client for it."""
+"""Holds the supervisor, the first process of a bubblewrap or Docker sandbox, and the worker's client for it."""

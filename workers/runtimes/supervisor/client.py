@@ -1,4 +1,4 @@
-"""Commands and ports in a bubblewrap sandbox or a container, through the socket to its first process."""
+"""Runs commands and opens ports in a bubblewrap sandbox or a container, by asking its supervisor."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,10 @@ class SupervisorClient:
     def __init__(
         self, connection: socket.socket, ran_out_of_memory: Callable[[], Awaitable[bool]] | None = None
     ) -> None:
-        """`ran_out_of_memory` is given for a container, whose first process shares the commands' limits."""
+        """Take over a connection.
+
+        Give `ran_out_of_memory` for a container, whose commands can starve the supervisor.
+        """
         self.link = SupervisorLink(connection)
         self.ran_out_of_memory = ran_out_of_memory
         self._verdict: asyncio.Future[bool] | None = None
@@ -33,7 +36,7 @@ class SupervisorClient:
         self._exposed: dict[int, str] = {}
 
     async def configure(self, *settings: Any) -> None:
-        """Takes the arguments of the first process's own `configure`."""
+        """Send the arguments of the supervisor's own `configure`, and wait until it has applied them."""
         with memory_file(marshal.dumps(settings)) as file:
             await self.link.ask(program.CONFIGURE, [file])
 
@@ -64,7 +67,7 @@ class SupervisorClient:
             return False
 
     async def why_ended(self) -> str:
-        """Raises unless the sandbox was stopped, or its own commands ended it."""
+        """Return why the supervisor ended. Raise SandboxError unless `close` or the sandbox's commands ended it."""
         if self._closed:
             return "the sandbox has been stopped"
         if self.ran_out_of_memory:
@@ -104,7 +107,7 @@ class SupervisorClient:
             pipes.close()
 
     async def _socket(self) -> socket.socket:
-        """A socket on the sandbox's network."""
+        """Return a new socket on the sandbox's network."""
         if (connection := (await self.link.ask(program.SOCKET)).connection) is None:
             raise SandboxError("the worker has no file descriptor left")
         connection.setblocking(False)

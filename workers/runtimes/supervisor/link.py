@@ -1,4 +1,4 @@
-"""The worker's end of the socket to the first process of a bubblewrap sandbox or a container."""
+"""Carries requests and replies over the socket between a worker and a sandbox's supervisor."""
 
 import array
 import asyncio
@@ -32,7 +32,7 @@ class SupervisorLink:
     async def send(
         self, operation: int, files: Sequence[int] = (), target: int = 0
     ) -> tuple[int, asyncio.Future[Reply | None]]:
-        """The request's number, and its reply: None if the sandbox ends first."""
+        """Send a request. Return its number and its future reply, which is None if the sandbox ends first."""
         number = next(self._numbers)
         extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files))] if files else []
         while True:

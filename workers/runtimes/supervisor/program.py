@@ -1,8 +1,8 @@
-"""The first process in a bubblewrap sandbox: it starts and kills commands, and enforces the memory limit.
+"""Starts and kills commands, and enforces the memory limit, as the first process of a bubblewrap sandbox.
 
-It runs as a script, and its start-up is most of a sandbox's, so it imports only the lightest standard modules.
+Its start-up is most of a sandbox's, so it imports only the lightest standard modules.
 Commands cannot signal or trace it. When its socket to the worker closes it exits, and the kernel kills all the rest.
-A container's first process, `docker_init`, is this one with `configure`, `confine` and `limit_memory` replaced.
+A container runs `docker/supervisor.py`, which is this one with `configure`, `confine` and `limit_memory` replaced.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -127,7 +127,7 @@ class Supervisor:
         self.prctl(_SET_CHILD_SUBREAPER, 1)  # whatever it starts stays its descendant, so `kill` finds it
         for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
             _signal.signal(ignored, _signal.SIG_DFL)
-        os.nice(5)  # so that the first process still runs when the commands are busy
+        os.nice(5)  # so that the supervisor still runs when the commands are busy
 
     def confine(self) -> None:
         os.umask(0o022)

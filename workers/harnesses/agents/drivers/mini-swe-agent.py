@@ -1,4 +1,4 @@
-"""Runs in the sandbox."""
+"""Runs mini-swe-agent on one task, inside the sandbox."""
 
 import os
 

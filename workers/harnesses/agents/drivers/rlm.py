@@ -1,4 +1,4 @@
-"""Runs in the sandbox."""
+"""Runs a recursive language model on one task, inside the sandbox."""
 
 import os
 from pathlib import Path

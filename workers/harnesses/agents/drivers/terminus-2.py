@@ -1,4 +1,4 @@
-"""Runs in the sandbox."""
+"""Runs Terminus 2 on one task, inside the sandbox."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class Here:
-    """As much of a Harbor environment as Terminus uses. Its commands run where this script does."""
+    """Implements the part of a Harbor environment that Terminus uses, by running commands where this script runs."""
 
     default_user = None
     session_id = "rollout"
