@@ -82,7 +82,7 @@ class Browser(Toolset[RaceConfig]):
         return _page(self.graph, path[-1])
 
     def _move(self, state: RaceState) -> list[str]:
-        """Move to an article if the race is not over. That is checked here, since one reply can hold many calls."""
+        """Count a move and return the path so far. Refuse once the game is over, since a reply can hold many calls."""
         if state.path[-1] == self.target or state.moves >= self.config.max_moves:
             raise ValueError("the game is over")
         state.moves += 1

@@ -118,6 +118,7 @@ def kill_tree(
                 time.sleep(0.001)  # a killed process keeps its mark until it has exited
     finally:
         if leader:
+            send_signal(-leader)  # its group, which may hold a process that forks faster than it can be looked up
             send_signal(leader)
 
 

@@ -82,7 +82,7 @@ class Generator:
 
 
 def _typed(options: Mapping[str, Any], config: type) -> dict[str, Any]:
-    """Convert an option's value from text, which is all that a flag can give."""
+    """Convert options to the types of a generator's fields, since flags give only text."""
     types: dict[str, Any] = {
         field.name: field.type for field in dataclasses.fields(config) if field.name not in ("seed", "size")
     }
