@@ -11,7 +11,7 @@ from envserver.protocol.output import RolloutOutput
 
 @dataclass(frozen=True)
 class Arrays:
-    """All of one shape: rows by tokens, padded on the right."""
+    """Holds training arrays of one shape: rows by tokens, padded on the right."""
 
     token_ids: NDArray[np.int64]
     loss_mask: NDArray[np.bool_]
@@ -24,7 +24,10 @@ class Arrays:
 
 
 def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, pad_id: int = 0) -> Arrays:
-    """A row for each branch; or, with `pack_to`, rows of that length that hold as many whole branches as fit."""
+    """Turns rollouts into arrays with a row for each branch.
+
+    With `pack_to`, rows have that length, and each holds as many whole branches as fit.
+    """
     branches = [(index, branch) for index, output in enumerate(rollouts) for branch in output.branches]
     lengths = [len(branch) for _, branch in branches]
     width = max(lengths, default=0) if pack_to is None else pack_to
@@ -52,7 +55,7 @@ def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, 
 
 
 def _first_fit(lengths: list[int], width: int) -> list[tuple[int, int]]:
-    """Each one's row and offset, longest first."""
+    """Packs the lengths into rows, longest first, and returns the row and offset of each."""
     used = np.zeros(len(lengths), np.int64)
     places = [(0, 0)] * len(lengths)
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):

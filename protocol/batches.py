@@ -1,4 +1,4 @@
-"""Training batches: the first groups to finish, while the stragglers go on towards the next."""
+"""Builds training batches from the first groups to finish. Slower groups count towards a later batch."""
 
 import weakref
 from collections import Counter
@@ -18,6 +18,8 @@ _LEAST_DROPS_TO_GIVE_UP = 1000
 
 
 class BatchBuilder:
+    """Collects finished groups into batches, and drops those that cannot be trained on."""
+
     def __init__(self, mix: Mix, stream: Stream, size: int, drop_uniform: bool) -> None:
         self.mix = mix
         self.stream = stream
@@ -28,7 +30,7 @@ class BatchBuilder:
         self._drops_in_a_row = 0
 
     def take(self) -> Batch | None:
-        """None when the caller must wait."""
+        """Returns the next full batch, or None when the caller must wait."""
         while len(self._batch) < self._size:
             if not (group := self.stream.take()):
                 return None
@@ -69,11 +71,11 @@ class _BaseBatches:
 
     @property
     def dropped(self) -> dict[str, int]:
-        """Groups dropped so far: under "uniform", or under an error's type."""
+        """Counts the groups dropped so far, under "uniform" or under an error's type."""
         return dict(self._builder.dropped) if self._builder else {}
 
     def position(self) -> dict[str, Any]:
-        """JSON data for a checkpoint. A stream given it runs the examples that were in flight again, then goes on."""
+        """Returns JSON data for a checkpoint. A stream given it first runs again the examples that were in flight."""
         if self._builder is None:
             raise EnvServerError("the stream has not started, so it has no position yet")
         return self._builder.mix.position()
@@ -92,6 +94,8 @@ class _BaseBatches:
 
 
 class Batches(_BaseBatches):
+    """Yields training batches for ever. `Client.batches` makes it."""
+
     def __init__(self, start: StartBatches, info: wire.ServerInfo) -> None:
         self._start = start  # which holds the client, and so keeps it open
         self._waker: Waker = Waker()
@@ -109,6 +113,8 @@ class Batches(_BaseBatches):
 
 
 class AsyncBatches(_BaseBatches):
+    """Yields training batches for ever. `AsyncClient.batches` makes it."""
+
     def __init__(self, start: StartBatches, info: Callable[[], Awaitable[wire.ServerInfo]]) -> None:
         self._start = start
         self._info = info

@@ -1,4 +1,4 @@
-"""What a server offers."""
+"""Describes the tasksets and the inference server that a server offers."""
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ class TasksetInfo(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
-    """What the inference server turned out to be."""
+    """Describes the inference server, as probed at start-up."""
 
     model: str
     token_ids: bool

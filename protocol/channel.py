@@ -31,7 +31,7 @@ class FrameReader:
     def __init__(
         self, socket: zmq.Socket[bytes], deliver: Callable[[list[bytes]], None], uncopied_from: float = math.inf
     ) -> None:
-        """From index `uncopied_from` on, a large frame stays a `zmq.Frame`, which is only to measure and send on."""
+        """Large frames from index `uncopied_from` on are not copied. Callers may only measure or forward them."""
         self._socket = socket
         self._uncopied_from = uncopied_from
         self._deliver = deliver
@@ -41,7 +41,7 @@ class FrameReader:
         self._loop.call_soon(self._drain)
 
     def recheck(self) -> None:
-        """The descriptor signals edges only, and a send can swallow one."""
+        """Schedules a read if messages are waiting. The descriptor signals edges only, and a send can swallow one."""
         if _get(self._socket, _EVENTS) & _READABLE:
             self._loop.call_soon(self._drain)
 
@@ -69,9 +69,9 @@ class FrameReader:
 
 
 class Channel(Generic[M]):
-    """What cannot be sent at once is dropped, so nothing queues here; the heartbeats notice and send it again.
+    """Sends and receives wire messages on one socket. On a DEALER, the peer is always b"".
 
-    On a DEALER, the peer is always b"".
+    A message that cannot be sent at once is dropped, so nothing queues here. The heartbeats notice, and send it again.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ from envserver.protocol.connection import Connection
 from envserver.protocol.dialer import normalize
 from envserver.protocol.errors import RequestError
 from envserver.protocol.keys import KeyFile
-from envserver.protocol.ledger import Asker, Ledger, Query
+from envserver.protocol.ledger import Ledger, OnAnswer, Query
 from envserver.protocol.mix import Mix
 from envserver.protocol.output import RolloutOutput
 from envserver.protocol.status import Status
@@ -142,13 +142,13 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
     def _groups(self, order: Order) -> Groups: ...
 
     def _ask(self, query: type[Query]) -> Future[Any]:
-        return self._request(lambda ledger, asker: ledger.ask(query, asker))
+        return self._request(lambda ledger, on_answer: ledger.ask(query, on_answer))
 
     def _set_policy(self, version: int | None = None, paused: bool | None = None, drain: bool = False) -> Future[Any]:
         version = convert({"revision": 0, "version": version}, wire.SetPolicy).version
-        return self._request(lambda ledger, asker: ledger.set_policy(asker, version, paused, bool(drain)))
+        return self._request(lambda ledger, on_answer: ledger.set_policy(on_answer, version, paused, bool(drain)))
 
-    def _request(self, action: Callable[[Ledger, Asker], None]) -> Future[Any]:
+    def _request(self, action: Callable[[Ledger, OnAnswer], None]) -> Future[Any]:
         future: Future[Any] = Future()
 
         def settle(answer: Any) -> None:
@@ -166,7 +166,10 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
 
 
 class Client(_BaseClient[Generator[RolloutOutput, None, None], Generator[list[RolloutOutput], None, None], Batches]):
-    """Safe to share between threads. Results keep arriving, and nothing expires, while the caller is busy."""
+    """Requests rollouts from a server, and blocks while it waits for them.
+
+    It is safe to share between threads. Results keep arriving, and nothing expires, while the caller is busy.
+    """
 
     def __enter__(self) -> Self:
         return self
@@ -179,7 +182,7 @@ class Client(_BaseClient[Generator[RolloutOutput, None, None], Generator[list[Ro
         self._close()
 
     def info(self) -> wire.ServerInfo:
-        """The tasksets, their sizes, the model and the protocol version. Waits for a server that is still loading."""
+        """Returns the tasksets, their sizes, the model and the protocol version. Waits while the server loads."""
         info: wire.ServerInfo = self._ask(wire.GetInfo).result()
         return info
 

@@ -16,7 +16,7 @@ from envserver.protocol.ledger import Ledger
 _TICK = 0.1
 _ACK_WAIT = 0.005
 """Seconds that acknowledgements wait for the next requests, to share their envelope."""
-_GOODBYE = 1.0
+_CLOSE_LINGER = 1.0
 """Seconds that the last cancellations get to leave."""
 
 
@@ -54,7 +54,7 @@ class Connection:
             if self._closed:
                 return
             self._closed = True
-            self._loop.call_soon_threadsafe(self._hang_up)
+            self._loop.call_soon_threadsafe(self._disconnect)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -112,8 +112,8 @@ class Connection:
         for message, payload in self.ledger.take_outbox():
             self._dialer.send(message, payload)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self.ledger.leave(EnvServerError("the client is closed"))
         self._flush()
-        self._dialer.close(_GOODBYE if self.ledger.silent_for < 2 * wire.HEARTBEAT else 0)
+        self._dialer.close(_CLOSE_LINGER if self.ledger.silent_for < 2 * wire.HEARTBEAT else 0)
         self._loop.stop()

@@ -1,4 +1,4 @@
-"""The dialling side of a link, for clients and workers: a DEALER that knows whether, and why not, it is connected."""
+"""Connects a client or a worker to the broker, over a DEALER socket, and explains a failure to connect."""
 
 import os
 import re
@@ -21,11 +21,11 @@ _HANDSHAKES = (
 )
 _SILENT_CONNECTION_MS = 20_000
 _REJECTIONS_TO_BELIEVE = 5
-"""A server that is starting or dying also hangs up during a handshake, but not again and again."""
+"""Dropped handshakes that point to a wrong key. A server that is starting or dying drops only a few."""
 
 
 def normalize(address: str) -> str:
-    """`HOST:PORT` means TCP."""
+    """Returns the address with its scheme, which is TCP for `HOST:PORT`. Raises ValueError if it is malformed."""
     address = address if "://" in address else f"tcp://{address}"
     port = re.fullmatch(r"tcp://[^/\s]+:(\d{1,5})|ipc://.+", address)
     if not port or int(port[1] or 0) > 65535:
@@ -96,7 +96,7 @@ class Dialer(Generic[M]):
             self._rejections += 1
 
     def explain_silence(self, seconds: float) -> EnvServerError:
-        """The error for a server that has said nothing for so long."""
+        """Returns the error to raise when the server has not answered for `seconds`."""
         if self._rejections < _REJECTIONS_TO_BELIEVE:
             return ServerUnavailable(f"no envserver answered at {self._address} in {seconds:g} s")
         cause = "the key file was made for another server, or it uses no keys" if self._has_key else "it needs a key"

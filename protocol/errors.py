@@ -1,4 +1,4 @@
-"""What a client raises. A rollout that fails is not raised: it comes back with `error` set."""
+"""The errors that a client raises. A rollout that fails is not raised: it comes back with `error` set."""
 
 
 class EnvServerError(Exception):

@@ -24,7 +24,7 @@ class KeyFile(msgspec.Struct, frozen=True):
 
     @classmethod
     def generate(cls, server: str | None = None) -> Self:
-        """Without `server`, a server's own."""
+        """Makes a key pair for a peer of the server with this public key or, without `server`, for a server."""
         public, secret = (key.decode() for key in zmq.curve_keypair())
         return cls(public, secret, server or public)
 
@@ -38,6 +38,6 @@ class KeyFile(msgspec.Struct, frozen=True):
             ) from None
 
     def write(self, path: Path) -> None:
-        """Readable by its owner alone. Never overwrites."""
+        """Writes a new file that only its owner can read. Never overwrites."""
         path.touch(mode=0o600, exist_ok=False)
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")

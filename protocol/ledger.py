@@ -1,4 +1,4 @@
-"""A client's half of the delivery contract, with no I/O and no clock: each request ends exactly once."""
+"""Tracks a client's open requests, so that each ends exactly once. It has no I/O and no clock."""
 
 import heapq
 from collections.abc import Callable
@@ -14,10 +14,10 @@ Ending = bytes | wire.Failed | EnvServerError
 """A result's payload, a failure that had no worker, or an error to raise."""
 Recipient = Callable[[wire.Run, Ending], None]
 Query = wire.GetInfo | wire.GetStatus
-Asker = Callable[[Any], None]
+OnAnswer = Callable[[Any], None]
 
 _RESENT_BYTES = 32 << 20
-"""For each heartbeat. The server counts its room in rollouts, and may still refuse these for their size."""
+"""Most bytes sent again per heartbeat. The server counts its room in rollouts, and may refuse these for size."""
 
 
 @dataclass(slots=True)
@@ -36,9 +36,9 @@ class Ledger:
         self.capacity = 0
         self.policy_version = 0
         self._open: dict[int, _Open] = {}
-        self._askers: dict[type[Query], list[Asker]] = {wire.GetInfo: [], wire.GetStatus: []}
+        self._waiters: dict[type[Query], list[OnAnswer]] = {wire.GetInfo: [], wire.GetStatus: []}
         self._policy: wire.SetPolicy | None = None
-        self._policy_askers: list[Asker] = []
+        self._policy_waiters: list[OnAnswer] = []
         self._deadlines: list[tuple[float, int, float]] = []
         self._outbox: list[Letter[Any]] = []
         self._acks: list[int] = []
@@ -64,21 +64,21 @@ class Ledger:
         if timeout is not None:
             heapq.heappush(self._deadlines, (self._now + timeout, run.id, timeout))
 
-    def ask(self, query: type[Query], asker: Asker) -> None:
-        self._askers[query].append(asker)
+    def ask(self, query: type[Query], on_answer: OnAnswer) -> None:
+        self._waiters[query].append(on_answer)
         self._outbox.append((query(), b""))
 
-    def set_policy(self, asker: Asker, version: int | None, paused: bool | None, drain: bool) -> None:
-        """None leaves a value as it is. `asker` hears when every worker obeys."""
+    def set_policy(self, on_answer: OnAnswer, version: int | None, paused: bool | None, drain: bool) -> None:
+        """Changes the policy, and calls `on_answer` once every worker obeys. None leaves a value as it is."""
         old = self._policy or wire.SetPolicy(0)
         self._policy = wire.SetPolicy(
             old.revision + 1,
             old.version if version is None else version,
             old.paused if paused is None else paused,
-            drain or (old.drain and bool(self._policy_askers)),
+            drain or (old.drain and bool(self._policy_waiters)),
         )
         self.policy_version = self.policy_version if version is None else version
-        self._policy_askers.append(asker)
+        self._policy_waiters.append(on_answer)
         self.ping()
 
     def cancel(self, recipient: Recipient) -> None:
@@ -88,7 +88,7 @@ class Ledger:
         """Ends everything that is waiting with `error`."""
         for entry in self._withdraw(list(self._open)):
             entry.recipient(entry.run, error)
-        for query in self._askers:
+        for query in self._waiters:
             self._answer(query, error)
         self._confirm_policy(error)
 
@@ -101,16 +101,16 @@ class Ledger:
         self._next_ping = self._now + wire.HEARTBEAT
         pong = self._latest_pong
         self._outbox.append((wire.Ping(list(self._open), self._next_id, pong.epoch, pong.mark), b""))
-        self._outbox += [(query(), b"") for query, askers in self._askers.items() if askers]
+        self._outbox += [(query(), b"") for query, waiters in self._waiters.items() if waiters]
 
     def tick(self, elapsed: float) -> None:
         self._now += elapsed
         waited = min(elapsed, wire.HEARTBEAT)  # a longer gap was this process standing still, not the server
-        waiting = self._open or self._policy_askers or any(self._askers.values())
+        waiting = self._open or self._policy_waiters or any(self._waiters.values())
         self.stalled_for = self.stalled_for + waited if waiting else 0.0
         self.silent_for += waited
         self._expire()
-        if self._now >= self._next_ping or self._askers[wire.GetInfo]:
+        if self._now >= self._next_ping or self._waiters[wire.GetInfo]:
             self.ping()
 
     def receive(self, message: wire.ToClient, payload: bytes) -> None:
@@ -154,14 +154,14 @@ class Ledger:
                 break
 
     def _answer(self, query: type[Query], answer: Any) -> None:
-        askers, self._askers[query] = self._askers[query], []
-        for asker in askers:
-            asker(answer)
+        waiters, self._waiters[query] = self._waiters[query], []
+        for on_answer in waiters:
+            on_answer(answer)
 
     def _confirm_policy(self, error: EnvServerError | None) -> None:
-        askers, self._policy_askers = self._policy_askers, []
-        for asker in askers:
-            asker(error)
+        waiters, self._policy_waiters = self._policy_waiters, []
+        for on_answer in waiters:
+            on_answer(error)
 
     def _withdraw(self, ids: list[int]) -> list[_Open]:
         if ids:

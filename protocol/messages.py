@@ -32,10 +32,12 @@ _Name = Annotated[str, Meta(max_length=256)]
 
 class WireMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):
     has_payload: ClassVar[bool] = False
-    """It takes the next payload frame of its envelope."""
+    """Whether the message takes the next payload frame of its envelope."""
 
 
 class ServerInfo(Struct, frozen=True):
+    """Describes a server: its protocol version, its tasksets and its inference server."""
+
     version: int
     tasksets: dict[str, TasksetInfo]
     endpoint: Endpoint
@@ -90,7 +92,7 @@ class Run(WireMessage):
     inline: bool = False
     """The payload carries the task, and `example_id` only labels it."""
     fingerprint: _Name | None = None
-    """The taskset's, as the client knows it: after a restart, the same id may name another example."""
+    """The taskset's fingerprint as the client knows it. After a restart, the same id may name another example."""
 
     def blank_outputs(self, attempt: int) -> list[RolloutOutput]:
         return [
@@ -129,7 +131,10 @@ class Ping(WireMessage):
 
 
 class SetPolicy(WireMessage):
-    """Repeated with every heartbeat and before any requests, so that a restarted broker learns it first."""
+    """Sets the policy version and the pause.
+
+    It is repeated with every heartbeat and before any requests, so that a restarted broker learns it first.
+    """
 
     revision: _Id
     version: Version | None = None
@@ -151,14 +156,14 @@ class GetStatus(WireMessage):
 
 
 class Result(WireMessage):
-    """The payload is a list of `RolloutOutput`."""
+    """Delivers a request's rollouts. The payload is a list of `RolloutOutput`."""
 
     has_payload = True
     id: _Id
 
 
 class Failed(WireMessage):
-    """The request ended with no worker to tell of it."""
+    """Reports a request that ended without a result from any worker."""
 
     id: _Id
     attempt: int
@@ -166,12 +171,16 @@ class Failed(WireMessage):
 
 
 class Refused(WireMessage):
+    """Refuses one request or, with no `id`, the peer."""
+
     code: str
     message: str
     id: _Id | None = None
 
 
 class Pong(WireMessage):
+    """Answers a `Ping`, and asks for the requests that were lost."""
+
     epoch: _Id
     mark: _Id
     capacity: int
@@ -204,6 +213,8 @@ class Hello(WireMessage):
 
 
 class Join(WireMessage):
+    """Offers a worker that has loaded its tasksets to the pool."""
+
     epoch: _Id
     capacity: Annotated[int, Meta(ge=1)]
     catalog: Catalog
@@ -211,18 +222,18 @@ class Join(WireMessage):
 
 
 class Pulse(WireMessage):
-    """Any ticket up to `seen` that is not in `holding` was lost on its way, in one direction or the other."""
+    """A worker's heartbeat. A ticket up to `seen` that is not in `holding` was lost, in one direction or the other."""
 
     epoch: _Id
     seen: _Id
     holding: list[_Id]
     vitals: Vitals
     policy_seen: _Id = 0
-    """The revision that it obeys."""
+    """The revision of the policy that the worker obeys."""
 
 
 class Finished(WireMessage):
-    """The payload is a list of `RolloutOutput`, which `outcomes` sums up for the broker's metrics."""
+    """Returns a job's rollouts. The payload is a list of `RolloutOutput`, and `outcomes` sums it up for metrics."""
 
     has_payload = True
     epoch: _Id
@@ -234,8 +245,10 @@ class Finished(WireMessage):
 
 
 class Welcome(WireMessage):
+    """Answers `Hello`."""
+
     config: str
-    """JSON."""
+    """The workers' configuration, as JSON."""
     endpoint: Endpoint | None = None
 
 
@@ -246,13 +259,15 @@ class Rejoin(WireMessage):
 
 
 class Beat(WireMessage):
+    """The broker's heartbeat to a worker."""
+
     epoch: _Id
     last_ticket: _Id
     policy: PolicyState = PolicyState()
 
 
 class Assign(WireMessage):
-    """One attempt at a request, under a ticket of its own. The payload is the client's."""
+    """Starts one attempt at a request, under a ticket of its own. The payload is the client's."""
 
     has_payload = True
     epoch: _Id
@@ -263,6 +278,8 @@ class Assign(WireMessage):
 
 
 class Abort(WireMessage):
+    """Cancels these attempts."""
+
     epoch: _Id
     tickets: list[_Id]
 

@@ -46,12 +46,12 @@ class Mix:
             size = info.tasksets[name].size
             if (before := self._cursors.setdefault(name, _Cursor(size)).size) != size:
                 raise RequestError("invalid", f"{name} had {before} examples when this was saved, and has {size}")
-        self._again = deque(Pick(*pick) for pick in position.pending if pick[0] in self._weights)
-        self._pending = Counter(self._again)
+        self._to_repeat = deque(Pick(*pick) for pick in position.pending if pick[0] in self._weights)
+        self._pending = Counter(self._to_repeat)
 
     def __iter__(self) -> Iterator[Pick]:
-        while self._again:
-            yield self._again.popleft()
+        while self._to_repeat:
+            yield self._to_repeat.popleft()
         while True:
             for name, weight in self._weights.items():  # smooth weighted round robin: exact shares, evenly spread
                 self._cursors[name].credit += weight

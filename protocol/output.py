@@ -1,4 +1,4 @@
-"""What a trainer gets back."""
+"""Defines `RolloutOutput`, the result that a trainer gets for each rollout, and its parts."""
 
 import sys
 from typing import Any

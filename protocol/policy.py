@@ -1,4 +1,4 @@
-"""Which weights the inference server holds, as the trainer tells it."""
+"""The policy's version and pause, which the trainer sets and every worker obeys."""
 
 from typing import Annotated
 
@@ -13,11 +13,11 @@ class PolicyState(Struct, frozen=True, gc=False):
     version: Version = 0
     paused: bool = False
     salt: str = ""
-    """For the prefix cache. A run restarted from a checkpoint uses the same versions for other weights."""
+    """Keeps different weights apart in the prefix cache. A run restarted from a checkpoint reuses version numbers."""
 
 
 def staleness_message(oldest: int, current: int, allowed: int | None) -> str | None:
-    """Why tokens of version `oldest` are no longer wanted, if they are not."""
+    """Returns why tokens of version `oldest` are too stale, or None if they are not."""
     if allowed is None or current - oldest <= allowed:
         return None
     return f"it has tokens of policy version {oldest}, the policy is at {current}, and max_staleness is {allowed}"

@@ -1,4 +1,4 @@
-"""What a server says of itself."""
+"""Defines the status that a server reports to `Client.status`, `envserver status` and /metrics."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from envserver.protocol.policy import PolicyState
 
 
 class Outcome(Struct, array_like=True, gc=False):
-    """One rollout, as far as metrics care."""
+    """The figures of one rollout that feed the metrics."""
 
     reward: float | None = None
     error: str | None = None
@@ -31,7 +31,7 @@ class Vitals(Struct, gc=False):
     memory_mb: float = 0.0
     model_calls: int = 0
     paused: bool = False
-    """Its inference server is down."""
+    """Whether the worker's inference server is down."""
     leaving: bool = False
 
 

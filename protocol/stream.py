@@ -1,4 +1,4 @@
-"""One stream of a client: turns examples into requests, a window at a time, and endings into outputs."""
+"""Runs one call of a client: sends its examples as requests, a window at a time, and decodes the results."""
 
 import contextlib
 import difflib
@@ -39,7 +39,7 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    """The arguments of one call."""
+    """The arguments of one call to `rollouts`, `groups` or `batches`."""
 
     examples: Iterable[Example | Pick]
     n: int
@@ -55,7 +55,10 @@ class Order:
 
 
 class Stream:
-    """Lives in the caller's thread, except for `_arrive`. `wake` is called when there may be something to take."""
+    """Keeps a window of requests open, and hands over their outputs.
+
+    It runs in the caller's thread, except for `_arrive`. `wake` is called when there may be something to take.
+    """
 
     def __init__(self, order: Order, info: wire.ServerInfo, connection: Connection, wake: Callable[[], None]) -> None:
         self._order = order
@@ -81,7 +84,7 @@ class Stream:
         self._error: Exception | None = None
 
     def take(self) -> list[RolloutOutput] | None:
-        """The next outputs; an empty list when the caller must wait for `wake`; None at the end."""
+        """Returns the next outputs, an empty list when the caller must wait for `wake`, or None at the end."""
         while True:
             # While results are waiting, refill only once an eighth of the window is free, so requests go together.
             if not self._arrived or self._in_flight <= self._window - self._window // 8:
@@ -176,7 +179,7 @@ class Stream:
         return [member[0] for _, member in sorted(self._partial.pop(run.group), key=operator.itemgetter(0))]
 
     def _void_stale(self, outputs: list[RolloutOutput]) -> None:
-        """The workers check too, but the policy may have moved on while these waited here."""
+        """Turns stale rollouts into errors. Workers check too, but the policy may have moved on since."""
         current = self._connection.ledger.policy_version
         for output in outputs:
             message = staleness_message(output.policy_version, current, self._order.max_staleness)

@@ -1,4 +1,4 @@
-"""How the socket's thread wakes a caller that is waiting for results."""
+"""Lets the socket's thread wake a caller that is waiting for results."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ class AsyncWaker:
                 self._loop.call_soon_threadsafe(self._woken.set)
 
     async def wait(self) -> None:
-        """The first returns at once, since a wake before it had no loop to go to."""
+        """Waits for `wake`. The first call returns at once, since an earlier wake had no loop to go to."""
         if self._loop:
             await self._woken.wait()
             self._woken.clear()

@@ -8,7 +8,7 @@ from envserver.protocol.output import Branch, RolloutOutput
 
 
 @dataclass(frozen=True)
-class Row:
+class TrainingRow:
     prompt_ids: list[int]
     completion_ids: list[int]
     """Up to the last sampled token, with what the environment said between the turns."""
@@ -16,8 +16,11 @@ class Row:
     logprobs: list[float]
 
 
-def rows(output: RolloutOutput, max_prompt: int | None = None) -> list[Row]:
-    """One for each branch that sampled anything. What a prompt has past `max_prompt` opens the completion, masked."""
+def rows(output: RolloutOutput, max_prompt: int | None = None) -> list[TrainingRow]:
+    """Returns a row for each branch that sampled anything.
+
+    Prompt tokens past `max_prompt` move to the start of the completion, masked.
+    """
     return [_row(branch, max_prompt or len(branch)) for branch in output.branches if 1 in branch.loss_mask]
 
 
@@ -26,8 +29,8 @@ def require_token_ids(info: ServerInfo) -> None:
         raise EnvServerError("the server's inference endpoint gives no token ids, so its rollouts cannot be trained on")
 
 
-def _row(branch: Branch, max_prompt: int) -> Row:
+def _row(branch: Branch, max_prompt: int) -> TrainingRow:
     mask = bytes(branch.loss_mask)
     start, end = min(mask.index(1), max_prompt), mask.rindex(1) + 1
     ids = branch.token_ids.tolist()
-    return Row(ids[:start], ids[start:end], list(mask[start:end]), list(branch.logprobs[start:end]))
+    return TrainingRow(ids[:start], ids[start:end], list(mask[start:end]), list(branch.logprobs[start:end]))

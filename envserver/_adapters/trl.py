@@ -10,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from envserver._adapters.rows import Row, require_token_ids, rows
+from envserver._adapters.rows import TrainingRow, require_token_ids, rows
 from envserver.protocol.client import Client
 from envserver.protocol.output import RolloutOutput
 from envserver.workers.errors import ConfigError
@@ -39,7 +39,10 @@ class TRLAdapter:
         require_token_ids(self._info)
 
     def dataset(self, taskset: str | None = None) -> Any:
-        """A row for each task. TRL shows a rollout function only the prompts, so each is a name, such as `gsm8k/17`."""
+        """Returns a data set with a row for each task.
+
+        TRL shows a rollout function only the prompts, so each prompt is a name, such as `gsm8k/17`.
+        """
         from datasets import Dataset
 
         known = self._info.tasksets
@@ -49,12 +52,12 @@ class TRLAdapter:
         return Dataset.from_dict({"prompt": [f"{name}/{example_id}" for example_id in range(known[name].size)]})
 
     def rollout(self, prompts: list[str], trainer: Trainer) -> dict[str, list[Any]]:
-        """One row for each prompt, in their order. A rollout with nothing to train on is one masked token."""
+        """Returns a row for each prompt, in their order. A rollout with nothing to train on is one masked token."""
         self._sync(trainer)
         group_size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         outputs = self._run([_example(prompt) for prompt in prompts], group_size, _sampling(trainer.args))
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        blank = Row([tokenizer.eos_token_id], [tokenizer.eos_token_id], [0], [0.0])
+        blank = TrainingRow([tokenizer.eos_token_id], [tokenizer.eos_token_id], [0], [0.0])
         # TRL takes one sequence from a rollout. Joining a fork's branches would train on a context that nobody read.
         branches = [rows(output) if output.reward is not None else [] for output in outputs]
         chosen = [max(each, key=lambda row: sum(row.mask), default=blank) for each in branches]
@@ -78,7 +81,7 @@ class TRLAdapter:
         log_metric: Callable[[str, float], None],
         **_: object,
     ) -> list[float | None]:
-        """TRL leaves a None out of its group's baseline, and gives it no advantage."""
+        """Returns each rollout's reward. TRL leaves a None out of its group's baseline, and gives it no advantage."""
         for name in {name for metrics in env_metrics for name in metrics}:
             log_metric(f"envserver/{name}", statistics.fmean(each[name] for each in env_metrics if name in each))
         return env_reward
@@ -122,7 +125,7 @@ def _example(prompt: object) -> Example:
 
 
 def _groups(examples: list[Example], size: int) -> list[tuple[Example, int]]:
-    """TRL repeats each prompt `size` times, and may then split those among its processes."""
+    """Regroups the prompts, which TRL repeats `size` times and may then split among its processes."""
     runs = [(example, len(list(repeats))) for example, repeats in groupby(examples)]
     return [(example, min(size, count - start)) for example, count in runs for start in range(0, count, size)]
 
@@ -135,7 +138,7 @@ def _sampling(args: Any) -> dict[str, Any]:
     return {name: value for name, value in sampling.items() if value is not None} | (args.generation_kwargs or {})
 
 
-def _metrics(output: RolloutOutput, branches: list[Row], chosen: Row) -> dict[str, float]:
+def _metrics(output: RolloutOutput, branches: list[TrainingRow], chosen: TrainingRow) -> dict[str, float]:
     return output.metrics | {
         "unscored": float(output.reward is None),
         "forked": float(len(branches) > 1),

@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from envserver._adapters.rows import Row, require_token_ids, rows
+from envserver._adapters.rows import TrainingRow, require_token_ids, rows
 from envserver.protocol.client import AsyncClient
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.messages import DEFAULT_ADDRESS
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 class VerlAgentLoop:
-    """Name it as a `_target_` in verl's `agent_loop_config_path`. verl makes one for each sample."""
+    """Runs one of verl's samples on a server. Name it as a `_target_` in verl's `agent_loop_config_path`."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class VerlAgentLoop:
         global_steps: int = 0,
         **_: object,
     ) -> Any:
-        """An `AgentLoopOutput`, or a list of them for a rollout that forked. A rollout with no reward raises."""
+        """Returns an `AgentLoopOutput`, or a list of them if the rollout forked. Raises if it has no reward."""
         output = await self._roll_out(sampling_params, extra_info or {})
         name = f"{output.task} example {output.example_id}"
         if output.reward is None:  # verl would have its own reward function score the wreck
@@ -75,7 +75,7 @@ class VerlAgentLoop:
             require_token_ids(await self._client.info())
         return output
 
-    def _convert(self, row: Row, output: RolloutOutput, version: int) -> Any:
+    def _convert(self, row: TrainingRow, output: RolloutOutput, version: int) -> Any:
         from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 
         room = self._limits.response_length

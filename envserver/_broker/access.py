@@ -43,8 +43,8 @@ def make_keys(folder: Path, clients: list[str], workers: list[str]) -> list[Path
     return made
 
 
-class Doorkeeper:
-    """Answers ZAP requests. The lists are read at each handshake, so a new key needs no restart."""
+class Authenticator:
+    """Admits peers by their keys, over ZAP. Each handshake reads the allow-list, so a new key needs no restart."""
 
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], folder: Path) -> None:
         self._folder = folder
@@ -54,7 +54,7 @@ class Doorkeeper:
         self._reader = FrameReader(self._socket, self._answer)
 
     def guard(self, socket: zmq.Socket[bytes], allow_list: str) -> None:
-        """Applies to the addresses that `socket` binds from now on."""
+        """Requires a key from `allow_list` on the addresses that `socket` binds from now on."""
         socket.zap_domain = allow_list.encode()
         socket.curve_secretkey = self._key.secret.encode()
         socket.curve_server = True

@@ -10,7 +10,7 @@ from envserver.workers.errors import ConfigError
 
 
 def bind(socket: zmq.Socket[bytes], address: str, purpose: str) -> str:
-    """Returns the address, with the port that was picked for port 0. `purpose` is for the error, such as a flag."""
+    """Binds the socket, and returns the address with its real port. An error names `purpose`, such as a flag."""
     socket.ipv6 = "[" in address
     if address.startswith("ipc://"):  # libzmq would unlink the path of a server that is running
         with contextlib.suppress(OSError), Socket(AF_UNIX) as probe:

@@ -89,5 +89,5 @@ def is_local(address: str) -> bool:
 
 
 def _label(name: str) -> str:
-    """What requests call a taskset: `tasks/sums.py:Sums` is `sums`."""
+    """Returns the name that requests use for a taskset: `tasks/sums.py:Sums` is `sums`."""
     return Path(name.partition(":")[0]).name.removesuffix(".py")

@@ -17,7 +17,7 @@ def status(state: BrokerState, tally: Tally) -> Status:
         state=phase(state),
         policy=state.policy,
         uptime=tally.uptime,
-        clients=len(state.callers),
+        clients=len(state.clients),
         queued=state.queued,
         running=state.running,
         undelivered=state.undelivered,

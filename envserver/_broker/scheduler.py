@@ -58,7 +58,7 @@ class Scheduler:
         return self.state.draining and not self.state.running and not self.state.undelivered
 
     def commands(self) -> list[Command]:
-        """What to do about the events so far. Asking once per batch of events lets dispatch see all of them."""
+        """Returns the commands for the events so far. Call it once per batch of events, so dispatch sees them all."""
         dispatch(self.state, self._max_undelivered_bytes)
         self._policy.confirm()
         commands, self.state.commands = self.state.commands, []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import structlog
 import zmq
 
-from envserver._broker.access import Doorkeeper
+from envserver._broker.access import Authenticator
 from envserver._broker.binding import bind
 from envserver._broker.config import ServeConfig
 from envserver._broker.scheduler import Scheduler
@@ -30,17 +30,17 @@ class Shell:
         self._loop = asyncio.get_running_loop()
         self._acting = False
         self._context = zmq.Context()
-        self._doorkeeper: Doorkeeper | None = None
+        self._authenticator: Authenticator | None = None
         try:
-            self._doorkeeper = Doorkeeper(self._context, config.keys) if config.keys else None
+            self._authenticator = Authenticator(self._context, config.keys) if config.keys else None
             clients, workers = self._client_socket(), self._worker_socket(config.worker.dead_after)
             self.address = self._listen(clients, config.bind, "clients", "--bind")
             bind(workers, pool_address, "the pool")  # in a private folder, and bound before any keys apply
             remote = config.worker_bind
             self.worker_address = self._listen(workers, remote, "workers", "--worker-bind") if remote else None
         except BaseException:
-            if self._doorkeeper:
-                self._doorkeeper.close()
+            if self._authenticator:
+                self._authenticator.close()
             self._context.destroy(linger=0)
             raise
         self._clients = Channel[wire.FromClient](clients, wire.FromClient, self._from_client, self._refuse_client)
@@ -62,8 +62,8 @@ class Shell:
         self._timer.cancel()
         self._clients.close(linger=1)
         self._workers.close()
-        if self._doorkeeper:
-            self._doorkeeper.close()
+        if self._authenticator:
+            self._authenticator.close()
         self._context.term()
 
     def _router(self) -> zmq.Socket[bytes]:
@@ -89,8 +89,8 @@ class Shell:
         return socket
 
     def _listen(self, socket: zmq.Socket[bytes], address: str, allow_list: str, flag: str) -> str:
-        if self._doorkeeper:
-            self._doorkeeper.guard(socket, allow_list)
+        if self._authenticator:
+            self._authenticator.guard(socket, allow_list)
         return bind(socket, address, flag)
 
     def _from_client(self, peer: bytes, message: wire.FromClient, payload: bytes) -> None:

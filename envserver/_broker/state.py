@@ -1,4 +1,4 @@
-"""Where every accepted request is: queued, running or done. Each move between those is one method."""
+"""Records whether each accepted request is queued, running or done. Each move between those is one method."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class ToWorker(Struct, frozen=True, gc=False):
 
 
 class Evict(Struct, frozen=True, gc=False):
-    """The worker is written off, and its process is to be killed if it is ours."""
+    """Reports a worker as lost, so that its process is killed if it is on the broker's host."""
 
     peer: bytes
     reason: str
@@ -35,7 +35,7 @@ Command = ToClient | ToWorker | Evict
 
 
 @dataclass(eq=False, slots=True)
-class Caller:
+class ClientState:
     """A client, for as long as it has requests here."""
 
     peer: bytes
@@ -51,6 +51,8 @@ class Caller:
 
 @dataclass(eq=False, slots=True)
 class Worker:
+    """A worker that has joined, and the jobs that it holds."""
+
     peer: bytes
     capacity: int
     jobs: dict[int, Job] = field(default_factory=dict)
@@ -66,13 +68,15 @@ class Worker:
         return not (self.vitals.paused or self.vitals.leaving) and self.unreachable_for is None
 
     def fits(self, job: Job) -> bool:
-        """A group larger than a worker gets the worker to itself."""
+        """Returns whether the worker has room. A group larger than a worker gets the worker to itself."""
         return not self.running or self.running + job.run.n <= self.capacity
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    caller: Caller
+    """One accepted request, from its admission until the client acknowledges or cancels it."""
+
+    client: ClientState
     run: wire.Run
     payload: bytes
     attempts: int = 0
@@ -81,20 +85,20 @@ class Job:
     ending: ToClient | None = None
     """Its result or failure, kept until the client acknowledges it."""
     sent_at: int = 0
-    """The state's mark when `ending` was last sent."""
+    """The value of `BrokerState.mark` when `ending` was last sent."""
     deaths: int = 0
     """Workers that died while running it."""
     lone_deaths: int = 0
-    """Those of them that were running nothing else."""
-    company: int | None = None
-    """Set on a suspect: the most jobs that its worker may hold."""
+    """Workers that died while running this job and no other."""
+    max_peers: int | None = None
+    """The most jobs that its worker may hold, itself included. Set only on a job suspected of crashing workers."""
 
 
 @dataclass(eq=False, slots=True)
 class Lane:
     """The queue of one client, priority and taskset."""
 
-    caller: Caller
+    client: ClientState
     priority: int
     taskset: str
     jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
@@ -108,7 +112,7 @@ class BrokerState:
         self.draining = False
         self.policy = PolicyState()
         self.commands: list[Command] = []
-        self.callers: dict[bytes, Caller] = {}
+        self.clients: dict[bytes, ClientState] = {}
         self.workers: dict[bytes, Worker] = {}
         self.lanes: dict[tuple[bytes, int, str], Lane] = {}
         self.suspects: OrderedDict[Job, None] = OrderedDict()
@@ -135,10 +139,10 @@ class BrokerState:
         return wire.Beat(self.epoch, self.last_ticket, self.policy)
 
     def accept(self, peer: bytes, run: wire.Run, payload: bytes) -> None:
-        caller = self.callers.get(peer) or self.callers.setdefault(peer, Caller(peer))
-        job = caller.jobs[run.id] = Job(caller, run, payload)
-        caller.open += run.n
-        caller.request_bytes += len(payload)
+        client = self.clients.get(peer) or self.clients.setdefault(peer, ClientState(peer))
+        job = client.jobs[run.id] = Job(client, run, payload)
+        client.open += run.n
+        client.request_bytes += len(payload)
         self.request_bytes += len(payload)
         self._enqueue(job)
 
@@ -149,7 +153,7 @@ class BrokerState:
         job.worker, job.ticket = worker, self.last_ticket
         worker.jobs[job.ticket] = job
         self._count_running(job, worker, job.run.n)
-        job.caller.last_served = job.ticket
+        job.client.last_served = job.ticket
         self.commands.append(
             ToWorker(worker.peer, wire.Assign(self.epoch, job.ticket, job.attempts, job.run, self.policy), job.payload)
         )
@@ -161,8 +165,8 @@ class BrokerState:
 
     def finish(self, job: Job, message: wire.Result | wire.Failed, payload: bytes = b"") -> None:
         self._stop(job)
-        job.ending = ToClient(job.caller.peer, message, payload)
-        job.caller.result_bytes += len(payload)
+        job.ending = ToClient(job.client.peer, message, payload)
+        job.client.result_bytes += len(payload)
         self.undelivered += job.run.n
         self.deliver(job)
 
@@ -172,38 +176,38 @@ class BrokerState:
         self.commands.append(job.ending)
 
     def forget(self, job: Job) -> None:
-        caller = job.caller
+        client = job.client
         if job.ending:
-            caller.result_bytes -= len(job.ending.payload)
+            client.result_bytes -= len(job.ending.payload)
             self.undelivered -= job.run.n
         elif job.worker:
             self.commands.append(ToWorker(job.worker.peer, wire.Abort(self.epoch, [job.ticket])))
             self._stop(job)
         else:
             self._dequeue(job)
-        del caller.jobs[job.run.id]
-        caller.open -= job.run.n
-        caller.request_bytes -= len(job.payload)
+        del client.jobs[job.run.id]
+        client.open -= job.run.n
+        client.request_bytes -= len(job.payload)
         self.request_bytes -= len(job.payload)
-        if not caller.jobs:
-            del self.callers[caller.peer]
+        if not client.jobs:
+            del self.clients[client.peer]
 
     def _enqueue(self, job: Job) -> OrderedDict[Job, None]:
         self.queued += job.run.n
-        if job.company:
+        if job.max_peers:
             line = self.suspects
         else:
-            key = job.caller.peer, job.run.priority, job.run.taskset
-            line = (self.lanes.get(key) or self.lanes.setdefault(key, Lane(job.caller, *key[1:]))).jobs
+            key = job.client.peer, job.run.priority, job.run.taskset
+            line = (self.lanes.get(key) or self.lanes.setdefault(key, Lane(job.client, *key[1:]))).jobs
         line[job] = None
         return line
 
     def _dequeue(self, job: Job) -> None:
         self.queued -= job.run.n
-        if job.company:
+        if job.max_peers:
             del self.suspects[job]
             return
-        key = job.caller.peer, job.run.priority, job.run.taskset
+        key = job.client.peer, job.run.priority, job.run.taskset
         line = self.lanes[key].jobs
         del line[job]
         if not line:
@@ -218,12 +222,12 @@ class BrokerState:
     def _count_running(self, job: Job, worker: Worker, change: int) -> None:
         self.running += change
         worker.running += change
-        job.caller.running += change
-        job.caller.running_by_taskset[job.run.taskset] += change
+        job.client.running += change
+        job.client.running_by_taskset[job.run.taskset] += change
 
     def check(self) -> None:
         """Asserts that each job is in exactly one place, and that every count is true."""
-        jobs = [job for caller in self.callers.values() for job in caller.jobs.values()]
+        jobs = [job for client in self.clients.values() for job in client.jobs.values()]
         queued = [*self.suspects, *(job for lane in self.lanes.values() for job in lane.jobs)]
         running = [job for worker in self.workers.values() for job in worker.jobs.values()]
         done = [job for job in jobs if job.ending]
@@ -232,20 +236,20 @@ class BrokerState:
         assert self.request_bytes == sum(len(job.payload) for job in jobs)
         assert all(lane.jobs for lane in self.lanes.values())
         assert not any(job.worker for job in queued + done)
-        for caller in self.callers.values():
-            own = list(caller.jobs.values())
-            assert caller.open == _size(own) > 0
+        for client in self.clients.values():
+            own = list(client.jobs.values())
+            assert client.open == _size(own) > 0
             assert (
-                caller.running == sum(caller.running_by_taskset.values()) == _size([job for job in own if job.worker])
+                client.running == sum(client.running_by_taskset.values()) == _size([job for job in own if job.worker])
             )
-            assert caller.request_bytes == sum(len(job.payload) for job in own)
-            assert caller.result_bytes == sum(len(job.ending.payload) for job in own if job.ending)
+            assert client.request_bytes == sum(len(job.payload) for job in own)
+            assert client.result_bytes == sum(len(job.ending.payload) for job in own if job.ending)
         for worker in self.workers.values():
             assert worker.running == _size(list(worker.jobs.values()))
             assert worker.running <= worker.capacity or len(worker.jobs) == 1
             for ticket, job in worker.jobs.items():
                 assert job.worker is worker and job.ticket == ticket
-                assert len(worker.jobs) <= (job.company or len(worker.jobs))
+                assert len(worker.jobs) <= (job.max_peers or len(worker.jobs))
 
 
 def _size(jobs: list[Job]) -> int:

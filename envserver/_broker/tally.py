@@ -37,7 +37,7 @@ class Tally:
         self._history.append((self.uptime, self._overall()))
 
     def recent(self) -> tuple[Totals, float]:
-        """The totals of the last half minute or so, and the seconds that they cover."""
+        """Returns the totals of the last half minute or so, and the seconds that they cover."""
         then, before = self._history[0]
         return _combine(self._overall(), before, -1), self.uptime - then
 

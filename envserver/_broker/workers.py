@@ -1,4 +1,4 @@
-"""The broker's answers to workers: joining, results, heartbeats, and what a worker's death means for its jobs."""
+"""Handles workers' messages (joining, results, heartbeats), and requeues the jobs of a worker that dies."""
 
 from envserver._broker.config import ServeConfig
 from envserver._broker.state import BrokerState, Evict, ToWorker, Worker
@@ -8,7 +8,7 @@ from envserver.protocol.catalog import Catalog
 from envserver.protocol.output import RolloutError
 from envserver.protocol.status import Outcome
 
-_NARROWING = 8
+_PEER_DIVISOR = 8
 """After each further death, a suspect runs with this many times fewer others."""
 
 
@@ -74,7 +74,7 @@ class WorkerHandler:
                 self._tally.add(job.run.taskset, [Outcome(error="WorkerLost")] * job.run.n)
                 continue
             if job.deaths >= 2:  # once is usually chance
-                job.company = max(1, len(jobs) // _NARROWING)
+                job.max_peers = max(1, len(jobs) // _PEER_DIVISOR)
             state.requeue(job)
 
     def _evict(self, worker: Worker, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""How far an evaluation has come: a bar on a terminal, and a log line now and then anywhere else."""
+"""Shows an evaluation's progress: a bar on a terminal, and a log line now and then anywhere else."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ import structlog
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from envserver._evaluation.summary import Tally
+from envserver._evaluation.summary import ResultTally
 
 log = structlog.get_logger()
 
@@ -17,7 +17,7 @@ _LOG_INTERVAL = 30.0
 
 
 @contextmanager
-def progress(tally: Tally, total: int) -> Iterator[Callable[[], None]]:
+def progress(tally: ResultTally, total: int) -> Iterator[Callable[[], None]]:
     """Gives a function to call when the tally has changed."""
     if not sys.stderr.isatty():
         yield _logger(tally, total)
@@ -29,11 +29,11 @@ def progress(tally: Tally, total: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.update(task, completed=tally.rollouts, description=_unscored(tally))
 
 
-def _unscored(tally: Tally) -> str:
+def _unscored(tally: ResultTally) -> str:
     return f"{tally.rollouts - tally.scored} unscored" if tally.rollouts > tally.scored else ""
 
 
-def _logger(tally: Tally, total: int) -> Callable[[], None]:
+def _logger(tally: ResultTally, total: int) -> Callable[[], None]:
     due = time.monotonic() + _LOG_INTERVAL
 
     def report() -> None:

@@ -1,4 +1,4 @@
-"""Text from a model, a task or a peer stays text on a terminal."""
+"""Formats untrusted text for a terminal, so that a model, a task or a peer cannot send it control codes."""
 
 from collections.abc import Sequence
 

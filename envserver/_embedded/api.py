@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta
 
-from envserver._embedded.sampling import Sampling, Scored
+from envserver._embedded.sampling import SamplingParams, Scored
 from envserver._embedded.text import Message, TextCodec
 
 Json = dict[str, Any]
@@ -29,14 +29,14 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
 
 
-class GenerateRequest(Sampling, kw_only=True):
+class GenerateRequest(SamplingParams, kw_only=True):
     model: str | None = None
     max_tokens: _Length | None = None
     prompt_logprobs: _Top | None = None
@@ -75,16 +75,16 @@ class UpdateWeightsRequest(msgspec.Struct):
 
 
 def parse(body: bytes, kind: type[T]) -> T:
-    """Unknown fields are ignored, and null means the default."""
+    """Decodes a request's body. Unknown fields are ignored, and null means the default."""
     try:
         given = msgspec.json.decode(body, type=Json)
         fields = {name: value for name, value in given.items() if value is not None}
         request = msgspec.convert(fields, kind, strict=False, str_keys=True)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Refusal(str(error)) from None
+        raise ApiError(str(error)) from None
     for name, harmless in _UNSUPPORTED.items():
         if name in fields and fields[name] not in harmless:
-            raise Refusal(f"The embedded model does not support this value of `{name}`; leave it out.", name)
+            raise ApiError(f"The embedded model does not support this value of `{name}`; leave it out.", name)
     return request
 
 

@@ -46,9 +46,9 @@ class Engine:
         await asyncio.wrap_future(generation.done)
 
     def update_weights(self, folder: Path, version: str) -> int:
-        """Blocks. Takes all of the folder's tensors between two steps, or none, and returns how many there were.
+        """Swaps in all of the folder's tensors between two steps, or none, and returns how many there were.
 
-        Open generations keep their tokens, and read them again with the new weights.
+        It blocks. Open generations keep their tokens, and read them again with the new weights.
         """
         update = read_update(folder, self._model.weights)
         with self._updating, self._stepping:

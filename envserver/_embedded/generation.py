@@ -4,14 +4,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
-from envserver._embedded.sampling import Sampling, Scored
+from envserver._embedded.sampling import SamplingParams, Scored
 from envserver._embedded.text import TextCodec
 
 
 @dataclass(eq=False)
 class Generation:
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int
     top_logprobs: int = 0
     top_prompt_logprobs: int | None = None  # None leaves the prompt unscored
@@ -43,7 +43,7 @@ class Generation:
         return self.top_prompt_logprobs is not None and len(self.prompt_scores) < len(self.prompt) - 1
 
     def append(self, scored: Scored, codec: TextCodec) -> None:
-        """Whatever ends a generation is left out of its text, but stays in its ids and logprobs."""
+        """Adds a sampled token. A stop token or string is left out of the text, but stays in the ids and logprobs."""
         sampling, token = self.sampling, scored.token
         self.output.append(token)
         self.scores.append(scored)

@@ -123,7 +123,7 @@ class _Loader:
         return vector
 
     def matrix(self, *names: str) -> Floats:
-        """Linear maps side by side, as inputs by outputs: on small batches BLAS is faster that way than as stored."""
+        """Joins linear maps into one matrix of inputs by outputs, which BLAS multiplies faster on small batches."""
         parts = {f"{name}.weight": self._file.tensor(f"{name}.weight") for name in names}
         matrix = np.ascontiguousarray(np.concatenate(list(parts.values())).T)
         ends = np.cumsum([len(part) for part in parts.values()])

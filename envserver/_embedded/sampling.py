@@ -12,7 +12,7 @@ _GREEDY_BELOW = 1e-5
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
-class Sampling(Struct, kw_only=True):
+class SamplingParams(Struct, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
@@ -42,8 +42,8 @@ class Scored:
     top: dict[int, float]  # the likeliest tokens, best first
 
 
-def process(logits: Floats, sampling: Sampling, prompt: list[int], output: list[int]) -> Floats:
-    """The logits that are sampled from: minus infinity where a token is ruled out."""
+def process(logits: Floats, sampling: SamplingParams, prompt: list[int], output: list[int]) -> Floats:
+    """Returns the logits to sample from, with minus infinity where a token is ruled out."""
     logits = logits.copy()
     for token, bias in sampling.logit_bias.items():
         logits[token] += bias
@@ -67,7 +67,7 @@ def process(logits: Floats, sampling: Sampling, prompt: list[int], output: list[
     return logits
 
 
-def draw(logits: Floats, sampling: Sampling, generator: np.random.Generator) -> int:
+def draw(logits: Floats, sampling: SamplingParams, generator: np.random.Generator) -> int:
     if sampling.temperature < _GREEDY_BELOW:
         return int(logits.argmax())
     # A race of exponentials: unlike a search of the cumulative sum, a seeded one is hardly ever turned by rounding.

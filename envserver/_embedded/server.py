@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from jinja2 import TemplateError
 
 from envserver._embedded import api
-from envserver._embedded.api import Json, Refusal
+from envserver._embedded.api import ApiError, Json
 from envserver._embedded.engine import Engine
 from envserver._embedded.generation import Generation
 from envserver._embedded.text import TextCodec
@@ -22,7 +22,7 @@ _MAX_BODY_BYTES = 2**24
 _ERROR_TYPES = {403: "PermissionDeniedError", 404: "NotFoundError", 500: "InternalServerError"}
 
 
-class Server:
+class ModelServer:
     def __init__(self, name: str, engine: Engine, codec: TextCodec) -> None:
         self._name = name
         self._engine = engine
@@ -62,7 +62,7 @@ class Server:
         elif request.prompt is not None:
             tokens = await asyncio.to_thread(self._codec.encode, request.prompt, request.add_special_tokens)
         else:
-            raise Refusal("Either `prompt` or `messages` is required.")
+            raise ApiError("Either `prompt` or `messages` is required.")
         return _reply({"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens})
 
     async def _chat(self, http: web.Request) -> web.Response:
@@ -91,18 +91,18 @@ class Server:
 
     async def _update_weights(self, http: web.Request) -> web.Response:
         if not (http.remote and ipaddress.ip_address(http.remote).is_loopback):
-            raise Refusal("Weights are updated from loopback only.", status=403)
+            raise ApiError("Weights are updated from loopback only.", status=403)
         request = api.parse(await http.read(), api.UpdateWeightsRequest)
         folder, version = Path(request.model_path), str(request.weight_version)
         try:
             count = await asyncio.to_thread(self._engine.update_weights, folder, version)
         except ConfigError as error:
-            raise Refusal(f"The weights are unchanged: {error}.", "model_path") from None
+            raise ApiError(f"The weights are unchanged: {error}.", "model_path") from None
         return _reply({"success": True, "message": f"Updated {count} tensors."})
 
     def _check_model(self, name: str | None) -> None:
         if name and name != self._name:
-            raise Refusal(f"The model `{name}` does not exist. Valid aliases: {self._name}.", "model", 404)
+            raise ApiError(f"The model `{name}` does not exist. Valid aliases: {self._name}.", "model", 404)
 
     async def _render(self, request: api.ChatRequest | api.TokenizeRequest) -> list[int]:
         try:
@@ -110,25 +110,25 @@ class Server:
                 self._codec.render, request.messages, request.tools, request.add_generation_prompt
             )
         except TemplateError as error:
-            raise Refusal(f"The chat template refused the messages: {error}", "messages") from None
+            raise ApiError(f"The chat template refused the messages: {error}", "messages") from None
 
     async def _generate(self, prompt: list[int], request: api.GenerateRequest, top_logprobs: int) -> Generation:
         limit = self._engine.max_model_len
         if not prompt:
-            raise Refusal("The prompt cannot be empty.", "prompt")
+            raise ApiError("The prompt cannot be empty.", "prompt")
         if len(prompt) >= limit:
-            raise Refusal(
+            raise ApiError(
                 f"This model's maximum context length is {limit} tokens. However, your prompt contains "
                 f"{len(prompt)} input tokens, which leaves no room for output.",
                 "input_tokens",
             )
         if request.max_tokens and request.max_tokens > limit:
-            raise Refusal(
+            raise ApiError(
                 f"max_tokens={request.max_tokens} cannot be greater than max_model_len={limit}.", "max_tokens"
             )
         for token in (*prompt, *request.logit_bias):
             if not 0 <= token < self._engine.vocab_size:
-                raise Refusal(f"Token id {token} is out of vocabulary.")
+                raise ApiError(f"Token id {token} is out of vocabulary.")
         max_tokens = min(request.max_tokens or limit, limit - len(prompt))
         generation = Generation(prompt, request, max_tokens, top_logprobs, request.prompt_logprobs)
         await self._engine.complete(generation)
@@ -174,12 +174,12 @@ def _reply(body: Json, status: int = 200) -> web.Response:
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Refusal as error:
+    except ApiError as error:
         refusal = error
     except web.HTTPError as error:
-        refusal = Refusal(error.text or error.reason, status=error.status)
+        refusal = ApiError(error.text or error.reason, status=error.status)
     except Exception as error:
-        refusal = Refusal(repr(error), status=500)
+        refusal = ApiError(repr(error), status=500)
     kind = _ERROR_TYPES.get(refusal.status, "BadRequestError")
     info = {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.status}
     return _reply({"error": info}, refusal.status)

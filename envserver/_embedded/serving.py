@@ -12,11 +12,11 @@ async def serve(model: str, host: str, port: int, processed_logprobs: bool) -> N
     from envserver._embedded.checkpoint import Checkpoint
     from envserver._embedded.engine import Engine
     from envserver._embedded.llama import Llama
-    from envserver._embedded.server import Server
+    from envserver._embedded.server import ModelServer
     from envserver._embedded.text import TextCodec
 
     checkpoint = Checkpoint(model)
     codec = TextCodec(checkpoint)
     engine = Engine(Llama(checkpoint), codec, processed_logprobs=processed_logprobs)
-    print(await Server(model, engine, codec).listen(host, port), flush=True)
+    print(await ModelServer(model, engine, codec).listen(host, port), flush=True)
     await asyncio.Event().wait()

@@ -35,7 +35,7 @@ class WeightFile:
         self._start = 8 + length
 
     def tensor(self, name: str) -> Floats:
-        """As float32, which holds each of the stored types exactly."""
+        """Reads a tensor as float32, which holds each of the stored types exactly."""
         entry = self.entries.get(name)
         if entry is None or entry.dtype not in _STORED_AS:
             raise ConfigError(f"{self.path} has no {name} of type {' or '.join(_STORED_AS)}")
@@ -49,7 +49,7 @@ class WeightFile:
 
 
 def read_update(folder: Path, current: dict[str, Floats]) -> dict[str, Floats]:
-    """Every tensor in the folder's safetensors files, once all are known to fit `current`."""
+    """Reads every tensor in the folder's safetensors files, and checks that all of them fit `current`."""
     update: dict[str, Floats] = {}
     for file in map(WeightFile, sorted(folder.glob("*.safetensors"))):
         for name, entry in file.entries.items():

@@ -1,4 +1,4 @@
-"""Which rollouts an evaluation still has to ask for."""
+"""Works out which rollouts an evaluation still has to ask for."""
 
 import random
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from envserver._evaluation.summary import Row
+from envserver._evaluation.summary import ResultRow
 from envserver.protocol.output import RolloutOutput
 
 
@@ -45,21 +45,21 @@ class Batch:
         return values if values["seed"] is None else values | {"seed": values["seed"] + self.first}
 
     def adopt(self, output: RolloutOutput) -> RolloutOutput:
-        """Names a rollout as the earlier run would have."""
+        """Gives a rollout the ids that the earlier run would have given it."""
         if group := self.groups.get(output.example_id):
             return msgspec.structs.replace(output, group_id=group, rollout_id=f"{group}-{self.first}")
         return output
 
 
 def choose_examples(size: int, count: int, seed: int | None) -> Sequence[int]:
-    """With a seed, a larger count gives the same examples and more."""
+    """Returns `count` example ids, shuffled if there is a seed. A larger count gives the same ids and more."""
     examples: Sequence[int] = range(size)
     if seed is not None:
         random.Random(seed).shuffle(examples := list(examples))
     return examples if count == -1 else examples[:count]
 
 
-def remaining(examples: Sequence[int], n: int, done: Iterable[Row]) -> list[Batch]:
+def remaining(examples: Sequence[int], n: int, done: Iterable[ResultRow]) -> list[Batch]:
     groups: dict[int, str] = {}
     indices: defaultdict[int, set[str]] = defaultdict(set)
     for row in done:

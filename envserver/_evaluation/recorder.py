@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from envserver._evaluation.saved_run import METADATA, RESULTS, Metadata, read_metadata, read_rows
-from envserver._evaluation.summary import Row, Summary
+from envserver._evaluation.summary import ResultRow, Summary
 from envserver.protocol.output import Branch, RolloutOutput
 from envserver.workers.errors import ConfigError
 from envserver.workers.serializable import to_serializable
@@ -22,7 +22,7 @@ _FREE_TO_CHANGE = (
     *("workers", "max_workers", "worker", "broker", "retries"),
     *("inference.api_key_var", "inference.startup_wait", "inference.outage_wait", "inference.health_wait"),
 )
-"""What may differ when a run is resumed. The model is compared as the server reports it."""
+"""Options that may differ when a run is resumed. The model is compared as the server reports it."""
 
 
 def now() -> str:
@@ -48,7 +48,7 @@ def _encoded(value: Any) -> msgspec.Raw:
 
 
 class Recorder:
-    """Looks at the folder at once, so that a refusal is quick, and writes to it only from `begin`."""
+    """Saves a run. It checks the folder at once, so that a refusal is quick, and writes only from `begin` on."""
 
     def __init__(
         self, folder: Path, resume: bool, settings: dict[str, Any], defaults: dict[str, Any], closing: ExitStack
@@ -64,8 +64,11 @@ class Recorder:
                 before = {flag: value for flag, value in _decisive(defaults).items() if flag in after} | before
             self._refuse_changes(before, after)
 
-    def begin(self, metadata: Metadata, group_size: int) -> list[Row]:
-        """Returns the rows already there. Rollouts that were scored together count only if all `group_size` are."""
+    def begin(self, metadata: Metadata, group_size: int) -> list[ResultRow]:
+        """Locks the folder, writes the metadata, and returns the rows already there.
+
+        Rollouts that were scored together are kept only if all `group_size` of them are there.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         self._results = self._open_locked(self._folder / RESULTS)
         if self._find_earlier_run(resume=bool(self._earlier)) != self._earlier:
@@ -109,8 +112,8 @@ class Recorder:
             raise ConfigError(f"another evaluation is writing to {self._folder}") from None
         return file
 
-    def _keep_whole_rows(self, group_size: int) -> list[Row]:
-        found = [(line.endswith(b"\n"), row) for line, row in read_rows(self._folder, Row)]
+    def _keep_whole_rows(self, group_size: int) -> list[ResultRow]:
+        found = [(line.endswith(b"\n"), row) for line, row in read_rows(self._folder, ResultRow)]
         sizes = Counter(row.group_id for _, row in found if row)
         kept = {row.rollout_id: row for _, row in found if row and sizes[row.group_id] >= group_size}
         if len(kept) < len(found) or not all(ended for ended, _ in found):
@@ -121,7 +124,7 @@ class Recorder:
         draft = self._folder / f"{RESULTS}.tmp"
         self._results = self._open_locked(draft)
         self._results.truncate(0)
-        for line, row in read_rows(self._folder, Row):
+        for line, row in read_rows(self._folder, ResultRow):
             if row and row.rollout_id in rollout_ids:
                 rollout_ids.remove(row.rollout_id)
                 self._results.write(line.rstrip() + b"\n")
@@ -143,7 +146,7 @@ def _replace(file: BinaryIO, draft: Path, name: str) -> None:
 
 
 def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings that decide what the results are, by flag."""
+    """Returns the settings that affect the results, by flag."""
     return dict(_leaves((), settings))
 
 

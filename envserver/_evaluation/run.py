@@ -10,7 +10,7 @@ import msgspec
 from envserver._evaluation.plan import Batch, Plan, remaining
 from envserver._evaluation.recorder import Recorder, now
 from envserver._evaluation.saved_run import Metadata
-from envserver._evaluation.summary import Row, Summary, Tally
+from envserver._evaluation.summary import ResultRow, ResultTally, Summary
 from envserver.protocol.client import AsyncClient
 from envserver.protocol.messages import ServerInfo
 from envserver.protocol.output import RolloutOutput
@@ -21,9 +21,9 @@ class Evaluation:
 
     def __init__(self, plan: Plan, client: AsyncClient, info: ServerInfo, recorder: Recorder | None) -> None:
         self._plan, self._client, self._info, self._recorder = plan, client, info, recorder
-        self._done: list[Row] = []
+        self._done: list[ResultRow] = []
         self.model = plan.model or info.endpoint.model
-        self.tally = Tally()
+        self.tally = ResultTally()
         self.sample: RolloutOutput | None = None
         """The first rollout that this run scored."""
 
@@ -77,7 +77,7 @@ class Evaluation:
             async for output in outputs:
                 if self._recorder:
                     self._recorder.write(batch.adopt(output))
-                self.tally.add(msgspec.convert(output, Row, from_attributes=True))
+                self.tally.add(msgspec.convert(output, ResultRow, from_attributes=True))
                 if self.sample is None and output.reward is not None:
                     self.sample = output
                 report()

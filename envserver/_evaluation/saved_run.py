@@ -47,7 +47,7 @@ class _Versioned(Struct):
 
 
 def run_folder(path: Path) -> Path:
-    """People name one of a run's files as often as its folder."""
+    """Returns the run's folder, given that folder or one of its files."""
     return path.parent if path.name in (RESULTS, METADATA) and path.is_file() else path
 
 
@@ -65,7 +65,7 @@ def read_metadata(folder: Path) -> Metadata:
 
 
 def read_rows(folder: Path, row_type: type[R]) -> Iterator[tuple[bytes, R | None]]:
-    """Each line of the results, and its row as a `dict` or as a Struct of the fields wanted.
+    """Yields each line of the results, with its row as a `dict` or as a Struct of the fields wanted.
 
     A damaged line, such as the last of a killed run, has None for its row.
     """

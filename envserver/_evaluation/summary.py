@@ -1,4 +1,4 @@
-"""What an evaluation's rollouts add up to."""
+"""Sums up an evaluation's rollouts: mean reward, pass@k, metrics and errors."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from msgspec import Struct
 from envserver.protocol.output import RolloutError
 
 
-class Row(Struct, gc=False):
+class ResultRow(Struct, gc=False):
     """The fields of a line of results that the summary and resuming need."""
 
     rollout_id: str
@@ -41,14 +41,14 @@ class Summary(Struct, kw_only=True):
     errors: dict[str, ErrorCount]
 
 
-class Tally:
+class ResultTally:
     def __init__(self) -> None:
         self.rollouts = self.scored = self._truncated = 0
         self._rewards: dict[int, list[float]] = {}
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
         self._errors: dict[str, ErrorCount] = {}
 
-    def add(self, row: Row) -> None:
+    def add(self, row: ResultRow) -> None:
         self.rollouts += 1
         self._truncated += row.is_truncated
         rewards = self._rewards.setdefault(row.example_id, [])
@@ -80,7 +80,7 @@ class Tally:
 
 
 def _pass_at_k(by_task: Collection[list[float]], pass_reward: float) -> dict[int, float]:
-    """The unbiased estimate, 1 - C(failed, k) / C(scored, k), averaged over the tasks with k scored rollouts."""
+    """Estimates pass@k without bias, as 1 - C(failed, k) / C(scored, k), over the tasks with k scored rollouts."""
     # Weights that are meant to sum to 1 may fall short by a rounding error.
     counts = [(len(rewards), sum(reward < pass_reward - 1e-9 for reward in rewards)) for rewards in by_task]
     most = max((scored for scored, _ in counts), default=0)

@@ -1,4 +1,4 @@
-"""When a pool should have one worker more, or one fewer."""
+"""Decides when a pool should have one worker more, or one fewer."""
 
 from envserver._broker import diagnosis
 from envserver._broker.state import BrokerState
@@ -15,7 +15,7 @@ class Autoscaler:
         self._spare_for = 0.0
 
     def change(self, state: BrokerState, size: int, elapsed: float) -> int:
-        """1, 0 or -1."""
+        """Returns the number of workers to add: 1, 0 or -1."""
         serving = diagnosis.phase(state) == "serving" or (not size and not state.draining)
         full = state.queued > 0 and state.running >= state.capacity // 2  # not merely held back by a slow client
         pressed = (
@@ -37,7 +37,7 @@ class Autoscaler:
 
 
 def _load(state: BrokerState) -> float:
-    """In workers: what the running rollouts take of slots or of CPU, whichever is more."""
+    """Returns how many workers' worth of capacity or of CPU, whichever is more, the running rollouts take."""
     if not state.running:
         return 0.0
     workers = state.workers.values()

@@ -27,10 +27,10 @@ _CLEANUP_WAIT = 10.0
 
 
 @dataclass(eq=False)
-class _Child:
+class _WorkerProcess:
     name: str
     process: asyncio.subprocess.Process
-    lifeline: asyncio.StreamWriter
+    link: asyncio.StreamWriter
     ready_at: float | None = None
     failure: str | None = None
 
@@ -44,26 +44,26 @@ class Pool:
     def __init__(self, address: str, key: Path | None, on_exit: Callable[[bytes, str], None] | None = None) -> None:
         self._arguments = [address, *([str(key)] if key else [])]
         self._on_exit = on_exit
-        self._seats: dict[asyncio.Task[None], _Child | None] = {}
-        """A seat is a task that keeps one worker running. It has no child between a death and the restart."""
+        self._slots: dict[asyncio.Task[None], _WorkerProcess | None] = {}
+        """A slot is a task that keeps one worker running. It has no child between a death and the restart."""
         self._retiring: set[asyncio.Task[None]] = set()
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = False
 
     @property
     def size(self) -> int:
-        return len(self._seats) - len(self._retiring)
+        return len(self._slots) - len(self._retiring)
 
     @property
     def all_ready(self) -> bool:
-        return all(child and child.ready_at for child in self._seats.values())
+        return all(child and child.ready_at for child in self._slots.values())
 
     @property
     def empty(self) -> bool:
-        return not self._seats
+        return not self._slots
 
     async def start(self, size: int) -> None:
-        """Returns when all have joined. Until then a failure is raised, since a restart would only repeat it."""
+        """Starts workers, and waits until all have joined. A failure is raised, since a restart would repeat it."""
         for _ in range(size):
             self.grow()
         if not size:
@@ -71,50 +71,50 @@ class Pool:
         await asyncio.shield(self._started)
 
     def grow(self) -> None:
-        seat = asyncio.create_task(self._keep_filled())
-        self._seats[seat] = None
-        seat.add_done_callback(self._vacate)
+        slot = asyncio.create_task(self._keep_running())
+        self._slots[slot] = None
+        slot.add_done_callback(self._forget_slot)
 
     def shrink(self) -> None:
-        """The newest worker finishes its rollouts, and is not replaced."""
-        seat = next(seat for seat in reversed(self._seats) if seat not in self._retiring)
-        self._retiring.add(seat)
-        if child := self._seats[seat]:
+        """Retires the newest worker, which finishes its rollouts and is not replaced."""
+        slot = next(slot for slot in reversed(self._slots) if slot not in self._retiring)
+        self._retiring.add(slot)
+        if child := self._slots[slot]:
             child.signal(signal.SIGTERM)
 
     def kill(self, name: bytes) -> None:
-        for child in self._seats.values():
+        for child in self._slots.values():
             if child and child.name.encode() == name:
                 child.signal(signal.SIGKILL)
 
     async def close(self) -> None:
-        """Workers cancel their rollouts and destroy their sandboxes; any that takes too long is killed."""
+        """Stops the workers, which cancel their rollouts and destroy their sandboxes. A slow one is killed."""
         self._closing = True
         self._started.cancel()
-        for seat, child in self._seats.items():
+        for slot, child in self._slots.items():
             if child:
-                child.lifeline.close()
+                child.link.close()
             else:
-                seat.cancel()
-        if seats := list(self._seats):
-            await asyncio.wait(seats, timeout=_CLEANUP_WAIT)
-            for child in filter(None, self._seats.values()):
+                slot.cancel()
+        if slots := list(self._slots):
+            await asyncio.wait(slots, timeout=_CLEANUP_WAIT)
+            for child in filter(None, self._slots.values()):
                 child.signal(signal.SIGKILL)
-            await asyncio.wait(seats)
+            await asyncio.wait(slots)
 
-    def _vacate(self, seat: asyncio.Task[None]) -> None:
-        del self._seats[seat]
-        self._retiring.discard(seat)
+    def _forget_slot(self, slot: asyncio.Task[None]) -> None:
+        del self._slots[slot]
+        self._retiring.discard(slot)
 
-    async def _keep_filled(self) -> None:
-        seat, backoff = asyncio.current_task(), 0.0
-        assert seat
-        while seat not in self._retiring:
+    async def _keep_running(self) -> None:
+        slot, backoff = asyncio.current_task(), 0.0
+        assert slot
+        while slot not in self._retiring:
             try:
-                served_for, failure = await self._run_one(seat)
+                served_for, failure = await self._run_one(slot)
             except OSError as error:
                 served_for, failure = 0.0, f"a worker could not be started: {error}"
-            if self._closing or seat in self._retiring:
+            if self._closing or slot in self._retiring:
                 return
             if not self._started.done():
                 self._started.set_exception(ConfigError(failure or "a worker stopped while starting"))
@@ -124,13 +124,13 @@ class Pool:
                 log.warning("restarting a worker", reason=failure, wait=backoff)
             await asyncio.sleep(backoff)
 
-    async def _run_one(self, seat: asyncio.Task[None]) -> tuple[float, str | None]:
+    async def _run_one(self, slot: asyncio.Task[None]) -> tuple[float, str | None]:
         """Runs a worker to its end. Returns the seconds for which it served, and what went wrong."""
         child, reports = await self._spawn()
-        self._seats[seat] = child
-        if self._closing or seat in self._retiring:  # decided while it was being started
+        self._slots[slot] = child
+        if self._closing or slot in self._retiring:  # decided while it was being started
             child.signal(signal.SIGTERM)
-        listening = asyncio.create_task(self._listen(seat, child, reports))
+        listening = asyncio.create_task(self._listen(slot, child, reports))
         code = await child.process.wait()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.process.pid, signal.SIGKILL)  # its graders
@@ -138,16 +138,16 @@ class Pool:
         if self._on_exit:
             self._on_exit(child.name.encode(), reason)
         await asyncio.wait([listening], timeout=0.5)  # its last words
-        child.lifeline.close()
-        self._seats[seat] = None
+        child.link.close()
+        self._slots[slot] = None
         served_for = time.monotonic() - child.ready_at if child.ready_at else 0.0
         return served_for, child.failure or (f"worker {child.name} is gone: {reason}" if code else None)
 
-    async def _spawn(self) -> tuple[_Child, asyncio.StreamReader]:
+    async def _spawn(self) -> tuple[_WorkerProcess, asyncio.StreamReader]:
         name = f"{socket.gethostname()[:64]}-{secrets.token_hex(4)}"
         ours, theirs = socket.socketpair()
         with theirs:
-            reports, lifeline = await asyncio.open_unix_connection(sock=ours)
+            reports, link = await asyncio.open_unix_connection(sock=ours)
             process = await asyncio.create_subprocess_exec(
                 # -P: a math.py in the working folder must not replace the standard one.
                 *(sys.executable, "-P", "-m", "envserver.workers", str(theirs.fileno()), name, *self._arguments),
@@ -157,9 +157,9 @@ class Pool:
                 start_new_session=True,  # Ctrl-C is for the parent, which drains
                 env={"PYTHONHASHSEED": "0", **os.environ},  # sets iterate alike in every worker
             )
-        return _Child(name, process, lifeline), reports
+        return _WorkerProcess(name, process, link), reports
 
-    async def _listen(self, seat: asyncio.Task[None], child: _Child, reports: asyncio.StreamReader) -> None:
+    async def _listen(self, slot: asyncio.Task[None], child: _WorkerProcess, reports: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):
             async for line in reports:
                 if line == READY:
@@ -167,12 +167,15 @@ class Pool:
                     if self.all_ready and not self._started.done():
                         self._started.set_result(None)
                 elif line == LEAVING:
-                    self._replace(seat)
+                    self._replace(slot)
                 else:
                     child.failure = line.decode(errors="replace").strip()
 
-    def _replace(self, seat: asyncio.Task[None]) -> None:
-        """Its last rollouts may take long, so its successor starts now; but a leak must not pile workers up."""
-        if not self._closing and seat not in self._retiring and len(self._retiring) < self.size:
-            self._retiring.add(seat)
+    def _replace(self, slot: asyncio.Task[None]) -> None:
+        """Starts a successor at once for a worker that is leaving, unless too many are leaving already.
+
+        The last rollouts may take long, but a leak must not pile workers up.
+        """
+        if not self._closing and slot not in self._retiring and len(self._retiring) < self.size:
+            self._retiring.add(slot)
             self.grow()

@@ -27,7 +27,7 @@ def pool_address() -> Iterator[str]:
 
 
 def _remove_abandoned_folders(parent: Path) -> None:
-    """Those of servers that were killed together with all of their workers."""
+    """Removes the folders of servers that were killed together with all of their workers."""
     for path in parent.glob(f"{POOL_FOLDER_PREFIX}*/{_SOCKET}"):
         with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)

@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 class Server:
-    """Entering it starts everything and returns once the workers are ready. Leaving it stops everything at once."""
+    """Runs a broker and its local workers. Entering waits until they are ready, and leaving stops them at once."""
 
     def __init__(self, config: ServeConfig) -> None:
         self._config = config

@@ -13,7 +13,7 @@ _ONE_LINE_BYTES = 80
 _DRAWN = ("role", "content", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
 
-class Part(Struct, omit_defaults=True):
+class BubblePart(Struct, omit_defaults=True):
     kind: Literal["text", "reasoning", "image", "call", "data"]
     text: str = ""
     """For an image, its data: URL."""
@@ -26,7 +26,7 @@ class Bubble(Struct):
     role: str
     name: str
     """Its speaker's, or that of the tool whose result it is."""
-    parts: list[Part]
+    parts: list[BubblePart]
 
 
 def bubbles(messages: list[Message]) -> list[Bubble]:
@@ -35,14 +35,14 @@ def bubbles(messages: list[Message]) -> list[Bubble]:
 
 
 def threads(parents: list[int] | None, count: int) -> list[list[int]]:
-    """Each path from a first message to one that nothing follows, as indices, in the order in which they end."""
+    """Returns each path from a first message to a last one, as indices, in the order in which the paths end."""
     if not parents or len(parents) != count or not all(-1 <= parent < own for own, parent in enumerate(parents)):
         return [list(range(count))]
     return [list(_lineage(parents, leaf))[::-1] for leaf in sorted(set(range(count)) - set(parents))]
 
 
 def preview(messages: list[Message], role: str) -> str:
-    """The start of the last message in this role."""
+    """Returns the start of the last message in this role."""
     last = next((message for message in reversed(messages) if message.get("role") == role), {})
     parts = [part for part in _bubble(last, {}).parts if part.kind != "reasoning"]
     said = " ".join(part.text if part.kind == "text" else f"[{part.name or part.kind}]" for part in parts)
@@ -50,7 +50,7 @@ def preview(messages: list[Message], role: str) -> str:
 
 
 def as_text(value: Any) -> str:
-    """Done here, since a browser would round integers past 53 bits."""
+    """Formats a value as text on the server, since a browser would round integers past 53 bits."""
     if isinstance(value, str):
         return value
     encoded = msgspec.json.encode(value)
@@ -64,12 +64,14 @@ def _lineage(parents: list[int], node: int) -> Iterator[int]:
 
 
 def _bubble(message: Message, tools: dict[str, str]) -> Bubble:
-    """`tools` gains the name of each call, by its id, for the results that follow."""
+    """Converts a message for display, and adds its calls' names to `tools`, by id, for the results that follow."""
     reasoning = message.get("reasoning_content") or message.get("reasoning")
-    parts = [Part("reasoning", as_text(reasoning))] if reasoning else []
+    parts = [BubblePart("reasoning", as_text(reasoning))] if reasoning else []
     parts += map(_content, _listed(message.get("content")))
     parts += (_call(call, tools) for call in _listed(message.get("tool_calls")))
-    parts += (Part("data", as_text(value), name) for name, value in message.items() if value and name not in _DRAWN)
+    parts += (
+        BubblePart("data", as_text(value), name) for name, value in message.items() if value and name not in _DRAWN
+    )
     speaker = message.get("name") or tools.get(as_text(message.get("tool_call_id", "")), "")
     return Bubble(as_text(message.get("role", "")), as_text(speaker), parts)
 
@@ -78,22 +80,26 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value in (None, "") else [value]
 
 
-def _content(part: Any) -> Part:
+def _content(part: Any) -> BubblePart:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
-            return Part("text", text)
+            return BubblePart("text", text)
         case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
-            return Part("image", url) if url.startswith("data:image/") else Part("data", url, "image, not loaded")
-    return Part("data", as_text(part))
+            return (
+                BubblePart("image", url)
+                if url.startswith("data:image/")
+                else BubblePart("data", url, "image, not loaded")
+            )
+    return BubblePart("data", as_text(part))
 
 
-def _call(call: Any, tools: dict[str, str]) -> Part:
+def _call(call: Any, tools: dict[str, str]) -> BubblePart:
     match call:
         case {"function": {"name": str(name), "arguments": given}}:
             tools[as_text(call.get("id"))] = name
             try:
                 arguments = msgspec.json.decode(as_text(given), type=dict[str, Any])
             except (ValueError, RecursionError):
-                return Part("call", as_text(given), name)
-            return Part("call", name=name, arguments={key: as_text(value) for key, value in arguments.items()})
-    return Part("data", as_text(call), "tool call")
+                return BubblePart("call", as_text(given), name)
+            return BubblePart("call", name=name, arguments={key: as_text(value) for key, value in arguments.items()})
+    return BubblePart("data", as_text(call), "tool call")

@@ -54,7 +54,7 @@ _decode = msgspec.json.Decoder(SavedRollout).decode
 
 @dataclass
 class Index:
-    """A snapshot: `caught_up` gives a new one and leaves this as it is, so threads may share it."""
+    """Indexes a run's results file. It never changes, so threads may share it: `caught_up` returns a new one."""
 
     path: Path
     entries: Entries = field(default_factory=lambda: np.empty(0, _ENTRY))
@@ -72,7 +72,7 @@ class Index:
     _identity: tuple[int, bytes] = (0, b"")
 
     def caught_up(self) -> "Index":
-        """Reads on, a step at a time. It starts again if the file was rewritten, as resuming a run may do."""
+        """Returns an index with one more step of the file read. It starts again if the file was rewritten."""
         try:
             file = self.path.open("rb")
         except FileNotFoundError:
@@ -134,7 +134,7 @@ class Index:
 
 
 def _identity(file: BinaryIO, position: int) -> tuple[int, bytes]:
-    """The inode and the last bytes read. Appending changes neither."""
+    """Returns the file's inode and the last bytes read. Appending changes neither."""
     start = max(0, position - _TAIL_BYTES)
     return os.fstat(file.fileno()).st_ino, os.pread(file.fileno(), position - start, start)
 

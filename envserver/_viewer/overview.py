@@ -106,7 +106,7 @@ def table(index: Index, query: TableQuery) -> Table:
 
 
 def advantages(entries: Entries) -> Floats:
-    """Each reward less the mean of its group's. NaN, which JSON spells null, where there is no reward."""
+    """Returns each reward less the mean of its group's, or NaN (null in JSON) where there is no reward."""
     result: Floats = entries["reward"].copy()
     scored = ~np.isnan(result)
     means, group = _means(entries["group"][scored], result[scored])
@@ -115,7 +115,7 @@ def advantages(entries: Entries) -> Floats:
 
 
 def _means(keys: NDArray[np.int64], values: Floats) -> tuple[Floats, NDArray[np.intp]]:
-    """The mean for each distinct key, and which of them belongs to each value."""
+    """Returns the mean for each distinct key, and the index of the mean that belongs to each value."""
     _, which, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     return np.bincount(which, values) / sizes, which
 

@@ -48,7 +48,7 @@ def detail(index: Index, entry: Entries) -> Detail:
 
 
 def group(index: Index, entry: Entries, page: int | None) -> Group:
-    """Without a page, the one that holds `entry`."""
+    """Returns a page of a group's rollouts: by default, the page that holds `entry`."""
     members = _members(index, entry)
     pages = math.ceil(len(members) / GROUP_PAGE)
     own = int(np.argmax(members["offset"] == entry["offset"])) // GROUP_PAGE

@@ -40,7 +40,7 @@ class TokenPage(Struct):
 
 
 def find_tokenizer(named: str | None, metadata: Metadata) -> Tokenizer | None:
-    """One that is named may be downloaded. The run's own is used only if it is on this machine."""
+    """Loads the named tokenizer, which may be downloaded, or else the run's own if it is on this machine."""
     if named:
         return Tokenizer(named, _REMEDY)
     endpoint = metadata.server.endpoint
@@ -58,7 +58,7 @@ def find_tokenizer(named: str | None, metadata: Metadata) -> Tokenizer | None:
 
 
 def token_page(raw: msgspec.Raw, at: int, tokenizer: Tokenizer | None) -> TokenPage:
-    """The page that holds position `at`."""
+    """Returns the page of tokens that holds position `at`."""
     branch = msgspec.json.decode(raw, type=SavedBranch)
     mask, logprobs = np.array(branch.loss_mask, bool), np.array(branch.logprobs)
     sampled = np.flatnonzero(mask)
@@ -98,7 +98,7 @@ def _page_texts(tokenizer: Tokenizer | None, ids: list[int], lead: int) -> list[
 
 
 def _texts(tokenizer: Tokenizer, ids: list[int]) -> Iterator[str]:
-    """What each token adds to the text. A character that spans tokens goes with the last of them.
+    """Yields what each token adds to the text. A character that spans tokens goes with the last of them.
 
     Each is decoded after the one before it, since some tokenizers drop a space at the start of a text.
     """

@@ -18,7 +18,7 @@ from envserver.workers.options import Options
 
 EMBEDDED_MAX_TOKENS = 64
 WITHHELD = ("bind", "worker_bind", "metrics_bind", "keys", "insecure")
-"""The server of an evaluation is private to it."""
+"""Options of `serve` that `eval` does not offer, since its server is private to it."""
 
 _SECRET_NAME = r"(?:api[-_]?key|key|token|secret|password|passwd|credentials?|auth|authorization)"
 _SECRET_OPTION = re.compile(rf"(.*[-_])?({_SECRET_NAME}|env|headers)", re.IGNORECASE)
@@ -105,14 +105,14 @@ class EvalSettings(ServeConfig):
         return values
 
     def serve_config(self) -> ServeConfig:
-        """A server on a free port, which loads the one taskset, and no more of it than will be run."""
+        """Configures a server on a free port, which loads the one taskset, and no more of it than will be run."""
         values = {name: getattr(self, name) for name in ServeConfig.model_fields} | {"bind": "tcp://127.0.0.1:0"}
         label, options = one_taskset(self, "eval", -1 if self.shuffle else self.num_tasks)
         chosen = {"taskset": None, "tasksets": {label: options}} if self.tasksets else {"taskset": options}
         return ServeConfig.parse(values | chosen)
 
     def to_record(self) -> dict[str, Any]:
-        """The settings that had an effect, with secrets left out."""
+        """Returns the settings that had an effect, with secrets left out."""
         unused = {*WITHHELD, *(ServeConfig.model_fields.keys() - {"taskset", "model"} if self.server else ())}
         values = self.model_dump(mode="json", exclude=unused) | {"sampling": self.sampling_values}
         return {name: value if name == "key" else _redact(value) for name, value in values.items()}

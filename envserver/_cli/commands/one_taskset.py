@@ -9,7 +9,7 @@ from envserver.workers.options import nearest
 
 
 def one_taskset(settings: ServeConfig, command: str, count: int) -> tuple[str, dict[str, Any]]:
-    """Its label, and its options, set to load no more than `count` tasks unless that is -1."""
+    """Returns the taskset's label and options, set to load at most `count` tasks unless that is -1."""
     given, tasksets = settings.taskset or TasksetChoice(), settings.tasksets
     label = given.name or (next(iter(tasksets)) if len(tasksets) == 1 else "")
     if tasksets and label not in tasksets:

@@ -55,7 +55,7 @@ def _run(settings: StatusSettings) -> None:
 
 
 def _reports(settings: StatusSettings) -> Iterator[str]:
-    """One a second. Once the server has answered, its absence is reported, and is no longer an error."""
+    """Yields a report each second. Once the server has answered, its absence is a report and not an error."""
     answered = False
     while True:
         try:

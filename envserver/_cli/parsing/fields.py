@@ -41,7 +41,10 @@ class Flag:
 
 
 def resolve(settings: type[BaseModel], parts: Sequence[str]) -> Target | None:
-    """A plugin's section stands for its `name`. Field names take dashes or underscores; labels keep their spelling."""
+    """Returns the field that a dotted name means, or None.
+
+    A plugin's section stands for its `name`. Field names take dashes or underscores; labels keep their spelling.
+    """
     key: list[str] = []
     annotation: Any = settings
     for part in parts:
@@ -71,7 +74,7 @@ def flags(settings: type[BaseModel], prefix: Key = ()) -> Iterator[Flag]:
 
 
 def closest(name: str, known: Collection[str]) -> str | None:
-    """Also finds a flag given without its section, such as `max-turns` for `limits.max-turns`."""
+    """Returns the known flag most like `name`, even without its section: `max-turns` finds `limits.max-turns`."""
 
     def likeness(candidate: str) -> tuple[float, float]:
         whole = difflib.SequenceMatcher(None, name, candidate).ratio()
@@ -100,7 +103,7 @@ def _section(annotation: Any) -> type[BaseModel] | None:
 
 
 def _mapped(annotation: Any) -> Any:
-    """The type of a mapping's values."""
+    """Returns the type of a mapping's values."""
     return next((get_args(member)[1] for member in _members(annotation) if get_origin(member) is dict), None)
 
 

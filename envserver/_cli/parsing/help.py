@@ -42,7 +42,7 @@ def describe_flags(found: Iterable[Flag], short: Mapping[str, str]) -> str:
 
 
 def entry(term: str, text: str) -> str:
-    """One row of a two-column list."""
+    """Formats one row of a two-column list."""
     width = max(shutil.get_terminal_size((120, 24)).columns - _COLUMN, 30)
     head = f"  {term.rstrip()}"
     lines = [" " * _COLUMN + line for line in textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)]

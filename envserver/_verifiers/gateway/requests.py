@@ -15,19 +15,19 @@ _SHIM = "the trainer must load the taskset that `envserver gateway --print-shim`
 
 
 class _ModelClient(Struct):
-    """Its URL, key and headers are never read."""
+    """The model client that a `verifiers` request names. Its URL, key and headers are never read."""
 
     type: str = "eval"
 
 
-class Run(Struct):
+class RunRequest(Struct):
     task_data: dict[str, Any]
     client: _ModelClient
     model: str
     sampling: dict[str, Any]
 
 
-class Cancel(Struct):
+class CancelRequest(Struct):
     request_id: str
 
 
@@ -55,8 +55,8 @@ def describe(request: Describe, info: ServerInfo) -> dict[str, Any]:
     return {"taskset": name, "size": taskset.size, "fingerprint": taskset.fingerprint}
 
 
-def example_of(run: Run, info: ServerInfo) -> Example:
-    """Refuses a run that would be trained on as something it is not."""
+def example_of(run: RunRequest, info: ServerInfo) -> Example:
+    """Returns the example that a request names. Refuses a request that would be trained on as something it is not."""
     try:
         example = msgspec.convert(run.task_data, Example)
     except msgspec.ValidationError as error:
@@ -70,16 +70,16 @@ def example_of(run: Run, info: ServerInfo) -> Example:
     return example
 
 
-def sampling_of(run: Run) -> dict[str, Any]:
-    """`verifiers` sends the engine's own fields beside the standard ones."""
+def sampling_of(run: RunRequest) -> dict[str, Any]:
+    """Returns a request's sampling values. `verifiers` sends the engine's own fields beside the standard ones."""
     given = {name: value for name, value in run.sampling.items() if value is not None}
     standard = set(Sampling.__struct_fields__) - {"extra_body"}
     extra = {name: value for name, value in given.items() if name not in standard}
     return {name: value for name, value in given.items() if name in standard} | {"extra_body": extra}
 
 
-def task_of(run: Run) -> dict[str, Any]:
-    """prime-rl checks the key and the hash against those of the task that it sent."""
+def task_of(run: RunRequest) -> dict[str, Any]:
+    """Returns the task to echo in the reply. prime-rl checks its key and hash against those that it sent."""
     digest = hashlib.sha256(json.dumps(_without_nulls(run.task_data), sort_keys=True).encode()).hexdigest()
     return {"type": "ServedTask", "data": run.task_data, "key": digest, "hash": digest}
 

@@ -72,9 +72,9 @@ class Gateway:
             raise RequestError("too_large", f"a request may have {_LARGEST_REQUEST} bytes, and this has {len(payload)}")
         match method:
             case b"run":
-                return await self._run(caller, msgspec.msgpack.decode(payload, type=requests.Run))
+                return await self._run(caller, msgspec.msgpack.decode(payload, type=requests.RunRequest))
             case b"cancel":
-                target = msgspec.msgpack.decode(payload, type=requests.Cancel).request_id
+                target = msgspec.msgpack.decode(payload, type=requests.CancelRequest).request_id
                 running = self._open.get((caller[0], target.encode()))
                 return {"cancelled": bool(running and running.cancel())}
             case b"health":
@@ -90,7 +90,7 @@ class Gateway:
                 return (await self._client.status()).state == "serving"
         return False
 
-    async def _run(self, caller: Caller, run: requests.Run) -> Record:
+    async def _run(self, caller: Caller, run: requests.RunRequest) -> Record:
         example, task = requests.example_of(run, await self._client.info()), requests.task_of(run)
         sampling = requests.sampling_of(run)
         rollouts = self._client.rollouts(

@@ -8,13 +8,13 @@ Record = dict[str, Any]
 
 
 def head(output: RolloutOutput, task: Record) -> Record:
-    """Their episode, less its traces."""
+    """Returns a `verifiers` episode without its traces."""
     errors = [{"type": error.type, "message": f"{error.message} (stage: {error.stage})"} for error in output.errors]
     return {"env": {"id": output.task}, "task": task, "ok": output.reward is not None, "errors": errors}
 
 
 def delta(output: RolloutOutput, task: Record, model: str, sampling: Record) -> Record:
-    """The whole trace of a scored rollout."""
+    """Returns the whole `verifiers` trace of a scored rollout."""
     tools = [tool.get("function", tool) for tool in output.oai_tools or ()]
     tools = [{name: value for name, value in tool.items() if value is not None} for tool in tools]
     graph = _Graph(output, tools)
@@ -96,7 +96,10 @@ def _tokens(branch: Branch, first: int, turn: Turn) -> Record:
 
 
 def _experts(experts: RoutedExperts, first: int, end: int) -> Record:
-    """A branch's last token is never read, so it has no row. `verifiers` wants one, and the row before stands in."""
+    """Returns the routed experts of tokens `first` to `end`.
+
+    A branch's last token is never read, so it has no row. `verifiers` wants one, and the row before stands in.
+    """
     rows, *shape = experts.shape
     size = len(experts.data) // rows
     data = experts.data[first * size : end * size] + (experts.data[-size:] if end > rows else b"")
@@ -104,7 +107,7 @@ def _experts(experts: RoutedExperts, first: int, end: int) -> Record:
 
 
 def _message(message: Message) -> Record:
-    """Within what their types hold: four roles, and text and images. The tokens are not made from this."""
+    """Fits a message to `verifiers`' types: four roles, text and images. The tokens are not made from this."""
     role, content = message.get("role"), message.get("content") or ""
     if not isinstance(content, str):
         content = [part for part in content if part.get("type") in ("text", "image_url")]

@@ -191,7 +191,7 @@ class Delivery(RuleBasedStateMachine):
         wanted = self.requests.keys() - self.cancelled.keys()
         assert {name: len(self.endings[name]) for name in wanted} == Counter(wanted)
         state = self.scheduler.state
-        assert not (state.callers or state.lanes or state.suspects or state.open or state.request_bytes)
+        assert not (state.clients or state.lanes or state.suspects or state.open or state.request_bytes)
         assert sorted(state.workers) == sorted(worker.name for worker in self.workers)
 
 

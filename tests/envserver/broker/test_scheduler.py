@@ -136,14 +136,14 @@ def test_a_full_queue_still_admits_a_client_below_its_share():
     broker = Broker(1, max_queued=10)
     broker.ask(50, b"hog")
     broker.ask(50, b"late")
-    assert {peer: caller.open for peer, caller in broker.state.callers.items()} == {b"hog": 10, b"late": 5}
+    assert {peer: client.open for peer, client in broker.state.clients.items()} == {b"hog": 10, b"late": 5}
 
 
 def test_the_queue_is_bounded_in_bytes_and_in_clients():
     broker = Broker(1, max_queued_mb=1, max_clients=2)
     for client in (b"x", b"y", b"z"):
         broker.ask(20, client, payload=bytes(2**18))
-    assert {peer: caller.open for peer, caller in broker.state.callers.items()} == {b"x": 4, b"y": 2}
+    assert {peer: client.open for peer, client in broker.state.clients.items()} == {b"x": 4, b"y": 2}
 
 
 def test_a_client_that_does_not_acknowledge_gets_no_more_started():
@@ -174,7 +174,7 @@ def test_a_silent_client_loses_its_lease_but_not_to_the_brokers_own_stall():
     assert broker.state.open == 2
     broker.seconds(4)
     assert broker.sent(wire.Abort)
-    assert not broker.state.callers
+    assert not broker.state.clients
 
 
 def test_results_of_an_older_attempt_or_epoch_are_fenced_off():

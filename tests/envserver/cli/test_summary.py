@@ -6,16 +6,16 @@ import pytest
 
 from envserver._cli.eval_tables import summary_table
 from envserver._evaluation.plan import choose_examples
-from envserver._evaluation.summary import Row, Tally
+from envserver._evaluation.summary import ResultRow, ResultTally
 from envserver.protocol.output import RolloutError
 
 
 def summarise(*tasks, pass_reward=1.0):
-    tally = Tally()
+    tally = ResultTally()
     for example, rewards in enumerate(tasks):
         for reward in rewards:
             error = RolloutError("SandboxError", "[red]\x1b[2J\nno", "setup") if reward is None else None
-            tally.add(Row("g-0", "g", example, reward, {"m": reward or 0.0}, reward == 0, error))
+            tally.add(ResultRow("g-0", "g", example, reward, {"m": reward or 0.0}, reward == 0, error))
     return tally.summary(pass_reward)
 
 

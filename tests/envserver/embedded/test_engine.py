@@ -9,7 +9,7 @@ from envserver._embedded.checkpoint import Checkpoint
 from envserver._embedded.engine import MAX_BATCH, Engine
 from envserver._embedded.generation import Generation
 from envserver._embedded.llama import Llama
-from envserver._embedded.sampling import Sampling
+from envserver._embedded.sampling import SamplingParams
 from envserver._embedded.text import TextCodec
 from tests.support.embedded import write_tiny_model
 
@@ -44,7 +44,7 @@ def start(tmp_path):
 
 async def run(engine, prompts, max_tokens, top_prompt_logprobs=None):
     generations = [
-        Generation(prompt, Sampling(seed=seed, ignore_eos=True), max_tokens, 0, top_prompt_logprobs)
+        Generation(prompt, SamplingParams(seed=seed, ignore_eos=True), max_tokens, 0, top_prompt_logprobs)
         for seed, prompt in enumerate(prompts)
     ]
     await asyncio.gather(*map(engine.complete, generations))

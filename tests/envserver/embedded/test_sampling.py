@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from envserver._embedded.sampling import Sampling, draw, process, score
+from envserver._embedded.sampling import SamplingParams, draw, process, score
 
 PROBABILITIES = np.array([0.15, 0.5, 0.05, 0.3], np.float32)
 
@@ -9,17 +9,17 @@ PROBABILITIES = np.array([0.15, 0.5, 0.05, 0.3], np.float32)
 @pytest.mark.parametrize(
     ("sampling", "weights"),
     [
-        (Sampling(top_k=-1), [0.15, 0.5, 0.05, 0.3]),
-        (Sampling(temperature=0), [0, 1, 0, 0]),
-        (Sampling(temperature=0.5), PROBABILITIES**2),
-        (Sampling(top_k=2), [0, 0.5, 0, 0.3]),
-        (Sampling(top_k=99), PROBABILITIES),
-        (Sampling(top_p=0.81), [0.15, 0.5, 0, 0.3]),
-        (Sampling(top_p=0.01), [0, 1, 0, 0]),
-        (Sampling(min_p=0.2), [0.15, 0.5, 0, 0.3]),
-        (Sampling(min_p=1), [0, 1, 0, 0]),
-        (Sampling(top_k=2, top_p=0.6), [0, 1, 0, 0]),  # top_p is a share of what top_k left
-        (Sampling(temperature=0.5, min_p=0.2), [0, 0.25, 0, 0.09]),  # min_p comes after temperature
+        (SamplingParams(top_k=-1), [0.15, 0.5, 0.05, 0.3]),
+        (SamplingParams(temperature=0), [0, 1, 0, 0]),
+        (SamplingParams(temperature=0.5), PROBABILITIES**2),
+        (SamplingParams(top_k=2), [0, 0.5, 0, 0.3]),
+        (SamplingParams(top_k=99), PROBABILITIES),
+        (SamplingParams(top_p=0.81), [0.15, 0.5, 0, 0.3]),
+        (SamplingParams(top_p=0.01), [0, 1, 0, 0]),
+        (SamplingParams(min_p=0.2), [0.15, 0.5, 0, 0.3]),
+        (SamplingParams(min_p=1), [0, 1, 0, 0]),
+        (SamplingParams(top_k=2, top_p=0.6), [0, 1, 0, 0]),  # top_p is a share of what top_k left
+        (SamplingParams(temperature=0.5, min_p=0.2), [0, 0.25, 0, 0.09]),  # min_p comes after temperature
     ],
 )
 def test_draws_follow_the_distribution(sampling, weights):
@@ -33,9 +33,9 @@ def test_draws_follow_the_distribution(sampling, weights):
 @pytest.mark.parametrize(
     ("sampling", "expected"),
     [
-        (Sampling(repetition_penalty=2), [2, -4, 1, 3]),
-        (Sampling(presence_penalty=1), [4, -3, 1, 3]),
-        (Sampling(frequency_penalty=1), [4, -4, 1, 3]),
+        (SamplingParams(repetition_penalty=2), [2, -4, 1, 3]),
+        (SamplingParams(presence_penalty=1), [4, -3, 1, 3]),
+        (SamplingParams(frequency_penalty=1), [4, -4, 1, 3]),
     ],
 )
 def test_only_the_repetition_penalty_counts_the_prompt(sampling, expected):

@@ -13,8 +13,8 @@ from envserver._embedded.checkpoint import Checkpoint
 from envserver._embedded.engine import Engine
 from envserver._embedded.generation import Generation
 from envserver._embedded.llama import Llama
-from envserver._embedded.sampling import Sampling
-from envserver._embedded.server import Server
+from envserver._embedded.sampling import SamplingParams
+from envserver._embedded.server import ModelServer
 from envserver._embedded.text import TextCodec
 from envserver._embedded.weights import WeightFile
 from envserver.workers.errors import ConfigError
@@ -41,13 +41,13 @@ def start(folder):
 
 
 async def logprobs(engine, prompt=PROMPT):
-    generation = Generation(prompt, Sampling(seed=0, ignore_eos=True), 6)
+    generation = Generation(prompt, SamplingParams(seed=0, ignore_eos=True), 6)
     await engine.complete(generation)
     return [scored.logprob for scored in generation.scores]
 
 
 async def rescored(folder, tokens):
-    generation = Generation(tokens, Sampling(), 1, top_prompt_logprobs=0)
+    generation = Generation(tokens, SamplingParams(), 1, top_prompt_logprobs=0)
     await start(folder)[0].complete(generation)
     return [scored.logprob for scored in generation.prompt_scores]
 
@@ -72,7 +72,7 @@ def test_a_partial_update_is_exact_and_touches_nothing_else(old, new, tmp_path):
 
 async def test_an_open_generation_goes_on_and_each_token_is_its_versions(old, new):
     engine, model = start(old)
-    generation = Generation(PROMPT, Sampling(ignore_eos=True), 200)
+    generation = Generation(PROMPT, SamplingParams(ignore_eos=True), 200)
     forward, is_under_way = model.forward, threading.Event()
 
     def slow_until_updated(batch):
@@ -145,7 +145,7 @@ async def test_over_http(old, new):
 
 async def test_a_caller_from_another_host_is_refused(old, new):
     engine, _ = start(old)
-    url = await Server("tiny", engine, TextCodec(Checkpoint(str(old)))).listen("127.0.0.1", 0)
+    url = await ModelServer("tiny", engine, TextCodec(Checkpoint(str(old)))).listen("127.0.0.1", 0)
     async with aiohttp.ClientSession(url.removesuffix("/v1")) as http:
         with mock.patch.object(aiohttp.web.BaseRequest, "remote", "192.0.2.1"):  # only what the server believes
             reply = await http.post("/update_weights_from_disk", json={"model_path": str(new)})
