@@ -21,6 +21,11 @@ _KINDS: dict[plugins.Kind, tuple[str, type[Any], type[Options]]] = {
     "harness": ("Harnesses", Harness, HarnessConfig),
     "runtime": ("Runtimes", Runtime, RuntimeConfig),
 }
+_NEVER_RUN_ON_REAL_DATA = (
+    *("aime24", "deepwiki", "livecodebench", "r2e-gym", "scale-swe", "swe-lego", "terminal-bench-2"),
+    *("wiki-search", "wikispeedia"),
+)
+"""Built-in tasksets that are tested only on data written in their format. docs/status.md has the details."""
 
 
 class ListSettings(Options):
@@ -67,13 +72,15 @@ def _kinds_of(name: str) -> list[plugins.Kind]:
     raise ConfigError(f"no taskset, harness or runtime is called {name!r}; {nearest(name, known)}")
 
 
-def _first_line(cls: type[Any]) -> str:
-    return one_line((cls.__doc__ or "").strip().partition("\n")[0])
+def _description(kind: plugins.Kind, name: str, cls: type[Any]) -> str:
+    first_line = one_line((cls.__doc__ or "").strip().partition("\n")[0])
+    untried = kind == "taskset" and name in _NEVER_RUN_ON_REAL_DATA
+    return f"{first_line} (Never run on its real data.)" if untried else first_line
 
 
 def _summary(kind: plugins.Kind, name: str) -> str:
     try:
-        return _first_line(_find(kind, name))
+        return _description(kind, name, _find(kind, name))
     except ConfigError as error:
         return f"(unavailable: {one_line(str(error))})"
 
@@ -83,7 +90,7 @@ def _details(kind: plugins.Kind, name: str) -> str:
     config = plugins.type_argument(cls, _KINDS[kind][2])
     own_first = [field for base in config.__mro__ for field in inspect.get_annotations(base)]
     options = sorted(flags(config, (kind,)), key=lambda flag: own_first.index(flag.target.key[1]))
-    heading = f"--{kind} {name}: {_first_line(cls)}".removesuffix(": ")
+    heading = f"--{kind} {name}: {_description(kind, name, cls)}".removesuffix(": ")
     return f"{heading}\n\n{describe_flags(options, {}) or '  It has no options.'}"
 
 

@@ -29,6 +29,8 @@ def test_list_survives_a_broken_plugin(cli):
     text = " ".join(cli.output("list", env={"PYTHONPATH": str(cli.folder)}).split())
     assert "broken (unavailable: broken failed to load: SystemExit: no luck)" in text
     assert "reverse-text Write a short phrase backwards" in text
+    assert "in its own container. (Never run on its real data.) textarena" in text
+    assert "(Never run on its real data.) harbor" not in text
     assert "subprocess Commands run on the host" in text
 
 
