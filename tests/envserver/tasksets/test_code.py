@@ -107,14 +107,15 @@ async def test_waiting_for_the_cpu_is_not_charged(tmp_path, needs_sandbox):
     """It stays runnable for longer than its limit, on a core that its own children keep busy."""
     program = f"""
 import os, time
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+assert len(os.sched_getaffinity(0)) == 1
 os.fork(), os.fork()
 end = time.monotonic() + 1.5
 while time.monotonic() < end: pass
 if os.getpid() == os.getpgrp(): {ADD}
 """
     one_test = SUMS | {"input_output": {"inputs": ["1 2"], "outputs": ["3"]}}
-    await check_rewards(saved(tmp_path / "a.jsonl", one_test), {program: 1}, test_timeout=1)
+    one_core = {"name": "sandbox", "cpus": 1}
+    await check_rewards(saved(tmp_path / "a.jsonl", one_test), {program: 1}, runtime=one_core, test_timeout=1)
 
 
 async def test_an_output_past_the_stream_limit_is_compared_whole(tmp_path, needs_sandbox):
