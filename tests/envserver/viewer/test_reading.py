@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envserver._viewer import index as index_module
-from envserver._viewer.conversation import Part, bubbles, preview, threads
+from envserver._viewer.conversation import BubblePart, bubbles, preview, threads
 from envserver._viewer.index import Index, RunChanged
 from envserver._viewer.overview import TableQuery, figures, table
 from envserver._viewer.tokens import token_page
@@ -86,10 +86,10 @@ def test_odd_messages_lose_nothing():
     ]
     first, second = bubbles(messages)
     assert first.parts[2:] == [
-        Part("call", name="add", arguments={"n": "9007199254740993"}),
-        Part("call", '{"n": ', "cut"),
-        Part("data", "7", "tool call"),
-        Part("data", "no", "refusal"),
+        BubblePart("call", name="add", arguments={"n": "9007199254740993"}),
+        BubblePart("call", '{"n": ', "cut"),
+        BubblePart("data", "7", "tool call"),
+        BubblePart("data", "no", "refusal"),
     ]
     assert (second.name, [part.kind for part in second.parts]) == ("cut", ["data", "data"])
     assert preview(messages, "assistant") == "So: [add] [cut] [tool call] [refusal]"
