@@ -59,15 +59,6 @@ class Branch(Struct, omit_defaults=True, gc=False):
     def __repr__(self) -> str:
         return f"Branch({len(self)} tokens, {self._loss_mask.count(1)} sampled)"
 
-    def _leads_to(self, prompt_ids: bytes) -> bool:
-        return branch_leads_to(self, prompt_ids)
-
-    def _extend(self, prompt_ids: bytes, sampled_ids: bytes, logprobs: bytes) -> None:
-        extend_branch(self, prompt_ids, sampled_ids, logprobs)
-
-
-# Workers build branches with these. They are not methods, since every method of `Branch` is public API.
-
 
 def branch_leads_to(branch: Branch, prompt_ids: bytes) -> bool:
     """Returns whether the prompt starts with all of the branch's tokens."""

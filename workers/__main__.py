@@ -1,4 +1,4 @@
-"""A worker process, as a pool starts it: `LIFELINE_FD NAME BROKER_ADDRESS [KEY_FILE]`."""
+"""A worker process, as a pool starts it: `PARENT_FD NAME BROKER_ADDRESS [KEY_FILE]`."""
 
 import asyncio
 import contextlib
@@ -57,7 +57,7 @@ async def _fetch_welcome(address: str, key: KeyFile | None) -> wire.Welcome:
         return welcome.result()
 
 
-def _run(lifeline: ParentLink, name: str, address: str, key_file: str | None = None) -> None:
+def _run(parent: ParentLink, name: str, address: str, key_file: str | None = None) -> None:
     key = KeyFile.read(key_file) if key_file else None
     welcome = uvloop.run(_fetch_welcome(address, key))
     config = RolloutConfig.model_validate_json(welcome.config)
@@ -75,7 +75,7 @@ def _run(lifeline: ParentLink, name: str, address: str, key_file: str | None = N
                 await environment.start()
             gc.freeze()  # tasks and modules live for ever, so collections need not walk them
             gc.set_threshold(20_000)
-            await BrokerLink(environments, services, wire.digest(welcome.config), lifeline).serve(name, address, key)
+            await BrokerLink(environments, services, wire.digest(welcome.config), parent).serve(name, address, key)
 
     uvloop.run(serve())
 
@@ -91,14 +91,14 @@ def _allow_more_files() -> None:
 def main(descriptor: str, name: str, address: str, key_file: str | None = None) -> int:
     logs.configure()
     structlog.contextvars.bind_contextvars(worker=name)
-    lifeline = ParentLink(int(descriptor), address)
-    lifeline.watch()
+    parent = ParentLink(int(descriptor), address)
+    parent.watch()
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
     _allow_more_files()
     try:
-        _run(lifeline, name, address, key_file)
+        _run(parent, name, address, key_file)
     except Exception as error:
-        lifeline.report_failure(str(error) if isinstance(error, ConfigError | EnvServerError) else explain(error))
+        parent.report_failure(str(error) if isinstance(error, ConfigError | EnvServerError) else explain(error))
         return 1
     return 0
 

@@ -43,12 +43,14 @@ class Timeouts(Options):
     """Seconds for one try of one model call. By default 900, or three times timeout.rollout if that is less."""
     finalize: PositiveFloat = 600
     """Seconds for a task's finalize step."""
+    teardown: PositiveFloat = 60
+    """Seconds for each teardown method."""
     score: PositiveFloat = 600
     """Seconds for each reward or metric that sets no time-out of its own."""
 
     @property
     def model_call(self) -> float:
-        """Above the rollout's own, so that a generation that is merely late is scored, and not taken for a hang."""
+        """Seconds for one try. The default is above the rollout's, so a late generation is not taken for a hang."""
         return self.model or min(900.0, 3 * self.rollout)
 
 

@@ -11,9 +11,20 @@ from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
-from envserver.workers.session.clock import Clock
-from envserver.workers.session.session import Policy, Session
+from envserver.workers.session.session import CallSettings, Session
 from envserver.workers.session.trace import Trace
+
+
+class _Owner:
+    """Stands for the rollout, which has no taskset to show anything to."""
+
+    outcome, has_stops, prompt = Outcome(Rollout(), 3600), False, None
+
+    def show_messages(self, trace: Trace) -> None:
+        pass
+
+    def show_turn(self, *turn: object, is_main: bool) -> None:
+        pass
 
 
 async def main(url: str, tokenizer: str) -> None:
@@ -21,14 +32,14 @@ async def main(url: str, tokenizer: str) -> None:
     config, http = RolloutConfig.parse({"inference_url": url, "inference": options}), Http()
     inference = Inference(config, http)
     await inference.connect()
-    session = Session(inference, Policy(MODEL, Sampling(max_tokens=256), "0"), Rollout(), config.limits, Clock(3600))
+    session = Session(inference, CallSettings(MODEL, Sampling(max_tokens=256), "0", config.limits), _Owner())
     output = RolloutOutput(rollout_id="0", group_id="0", example_id=0, task="long")
     recording, sizes = Stopwatch(), []
-    for name in ("add_messages", "earlier", "unseen", "add_turn"):
+    for name in ("add_messages", "earlier", "count_new_tokens", "add_turn"):
         setattr(Trace, name, recording.wrap(getattr(Trace, name)))
 
     def read(body: dict) -> list[dict]:
-        session._write_to(output)
+        write_trace(output, session.trace)
         sizes.append({"tokens": sum(map(len, output.branches)), "bytes": len(encode(output))})
         return body["messages"]
 

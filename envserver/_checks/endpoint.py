@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 from envserver.protocol.output import Message
 from envserver.protocol.request import Sampling
 from envserver.workers.errors import InferenceError
-from envserver.workers.inference.calls import ContextOverflow, Earlier, Generation, ModelCall, Tokens
+from envserver.workers.inference.calls import ContextOverflow, Earlier, Generation, ModelRequest, Tokens
 from envserver.workers.inference.client import Inference
+from envserver.workers.timing.time_limit import TimeLimit
 
 _HOT = 4.0
 _ONE_CANDIDATE = 1e-6
@@ -82,10 +83,10 @@ async def _prefix(inference: Inference) -> Finding:
 async def _ask(
     inference: Inference, messages: list[Message], sampling: Sampling, earlier: Earlier | None = None
 ) -> Generation:
-    call = ModelCall(inference.endpoint.model, messages, sampling, session_id="check")
+    call = ModelRequest(inference.endpoint.model, messages, sampling, session_id="check")
     if inference.renders:
-        await inference.prepare(call, earlier)
-    return await inference.generate(call)
+        call = await inference.prepare(call, earlier)
+    return await inference.generate(call, TimeLimit(None))
 
 
 def _tokens(generation: Generation) -> Tokens:

@@ -55,8 +55,9 @@ class DeepWiki(Taskset[RepoQuestion, DeepWikiConfig]):
 
     @metric
     async def looked_up(self, task: RepoQuestion, rollout: Rollout) -> bool:
-        answered = {message.get("tool_call_id") for message in rollout.messages}
-        calls = (call for message in rollout.messages for call in message.get("tool_calls") or ())
+        messages = [message for conversation in rollout.conversations for message in conversation]
+        answered = {message.get("tool_call_id") for message in messages}
+        calls = (call for message in messages for call in message.get("tool_calls") or ())
         return any(call["id"] in answered and _is_about(call["function"], task.repo) for call in calls)
 
     async def solve(self, task: RepoQuestion, player: Player) -> None:

@@ -12,7 +12,8 @@ from envserver.protocol.output import RolloutOutput
 from envserver.protocol.request import RunSpec
 from envserver.workers.config import RolloutConfig
 from envserver.workers.running.environment import Environment
-from envserver.workers.running.lifecycle import Job, encode_outputs, run_job
+from envserver.workers.running.lifecycle import Job, run_job
+from envserver.workers.running.outputs import encode_outputs
 from envserver.workers.running.services import Services
 from envserver.workers.scoring.grader_pool import Graders
 

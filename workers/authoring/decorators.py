@@ -10,6 +10,7 @@ from envserver.workers.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Role = Literal["reward", "group_reward", "metric", "stop"]
+_MARK = "_envserver_mark"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Mark:
             raise ConfigError(f"@{self.role} takes finite numbers only")
 
     def __call__(self, method: F) -> F:
-        method._envserver_mark = self  # type: ignore[attr-defined]
+        setattr(method, _MARK, self)
         return method
 
 
@@ -76,13 +77,24 @@ def stop(method: F) -> F:
     return Mark("stop")(method)
 
 
+def has_teardown(cls: Any, base: Any) -> bool:
+    """Whether `cls` overrides the `teardown` hook. A helper or a tool that only shares its name is not the hook."""
+    if cls.teardown is base.teardown:
+        return False
+    try:
+        given = inspect.signature(cls.teardown).bind(None, None, None).arguments
+    except TypeError:
+        return False
+    return list(given)[-1] == "rollout" or not cls.teardown.__doc__  # a tool has a docstring
+
+
 def marked(owner: object, *roles: Role) -> list[Marked]:
-    """The methods of `owner` with one of `roles`. An override keeps its base's mark, and `name = None` drops it."""
+    """List `owner`'s methods with one of `roles`. An override keeps its base's role, and `name = None` drops it."""
     marks = {
         name: mark
         for cls in reversed(type(owner).__mro__)
         for name, value in vars(cls).items()
-        if isinstance(mark := getattr(getattr(value, "__func__", value), "_envserver_mark", None), Mark)
+        if isinstance(mark := getattr(getattr(value, "__func__", value), _MARK, None), Mark)
     }
     found = []
     for name, mark in marks.items():

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat
 
 from envserver.workers.authoring.config import SideModel
 from envserver.workers.authoring.content import SPECIAL_TOKEN, Result
-from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.rollout import Rollout, all_messages, owner_of
 from envserver.workers.errors import InferenceError, ScoringError
 from envserver.workers.inference.calls import ContextOverflow
 
@@ -34,7 +34,7 @@ class Judge(SideModel):
     async def score(
         self, rollout: Rollout, question: str, material: Mapping[str, str], verdicts: Mapping[str, float] = _YES_OR_NO
     ) -> float:
-        """The value of the judge's verdict. Whatever the policy wrote belongs in `material`, never in `question`."""
+        """Ask the judge, and return its verdict's value. The policy's words belong in `material`, not `question`."""
         briefing = _BRIEFING.format(question=question, verdicts=", ".join(verdicts))
         for shown in _ever_shorter({name: str(value) for name, value in material.items()}, rollout):
             with contextlib.suppress(ContextOverflow):
@@ -42,24 +42,24 @@ class Judge(SideModel):
         raise ScoringError("the judge ran out of context: the material is too long for it")
 
     async def _ask(self, rollout: Rollout, briefing: str, material: dict[str, str]) -> str:
-        if rollout._services is None:
+        if (owner := owner_of(rollout)) is None:
             raise ScoringError("a judge can be asked from an async method alone", retryable=False)
         messages = [{"role": "system", "content": briefing}, {"role": "user", "content": _as_data(material)}]
         try:
-            reply = await rollout._services.ask(self, messages)
+            reply = await owner.ask(self, messages)
         except InferenceError as error:
             raise ScoringError(f"the judge failed: {error}") from None
         if reply.finish_reason != "length":  # or its last line may be a quotation
-            return str(reply.message["content"])
-        if reply.usage.completion_tokens < (self.max_tokens or reply.usage.prompt_tokens):
+            return reply.text
+        if reply.completion_tokens < (self.max_tokens or reply.prompt_tokens):
             raise ContextOverflow  # the material left it too little room
         raise ScoringError("the judge ran out of tokens before its verdict; raise its max-tokens")
 
 
 def _ever_shorter(material: dict[str, str], rollout: Rollout) -> Iterator[dict[str, str]]:
-    """`material`, then with less and less of the policy's words, so that it cannot escape a verdict by length."""
+    """Yield `material` with less and less of the policy's words, so that it cannot escape a verdict by length."""
     yield material
-    contents = [message.get("content") for message in rollout.messages if message.get("role") == "assistant"]
+    contents = [message.get("content") for message in all_messages(rollout) if message.get("role") == "assistant"]
     said = [text for text in contents if isinstance(text, str)]
     characters, last = max(map(len, said), default=0), material
     while (characters := characters // 2) >= _FEWEST_CHARACTERS:
@@ -77,13 +77,13 @@ def _shortened(value: str, said: list[str], characters: int) -> str:
 
 
 def _as_data(material: dict[str, str]) -> str:
-    """JSON, escaped so that it cannot spell a chat template's own tokens either."""
+    """Encode the material as JSON, escaped so that it cannot spell a chat template's own tokens."""
     text = json.dumps(material, ensure_ascii=False, indent=1)
     return SPECIAL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _verdict(reply: str, verdicts: Mapping[str, float]) -> float:
-    """Only the last line counts, because the judge may quote the policy before it."""
+    """Read the verdict from the last line alone, because the judge may quote the policy before it."""
     last = reply.strip().rpartition("\n")[2].casefold()
     said = last.strip(_DECORATION).removeprefix("verdict").lstrip(f"{_DECORATION}:")
     for verdict, value in verdicts.items():

@@ -1,6 +1,5 @@
-"""The model's seat, taken by a taskset's own solution."""
+"""Lets a taskset's own solution reply in the model's place."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -9,16 +8,18 @@ import msgspec
 from envserver.protocol.output import Message
 from envserver.workers.authoring.rollout import Rollout
 
+Exchange = Callable[[Message], Awaitable[list[Message]]]
+"""Gives the harness a reply, and returns the messages of its next call."""
+
 
 class Player:
     """What `Taskset.solve` plays with. `solve` is stopped when the rollout ends, so its last `say` does not return."""
 
-    def __init__(self, rollout: Rollout, messages: list[Message]) -> None:
+    def __init__(self, rollout: Rollout, messages: list[Message], exchange: Exchange | None = None) -> None:
         self.rollout = rollout
         self.messages = messages
         """What the model would read now."""
-        self._replies: asyncio.Queue[Message] = asyncio.Queue()
-        self._prompts: asyncio.Queue[list[Message]] = asyncio.Queue()
+        self._exchange = exchange
 
     async def say(self, text: str) -> str:
         """Replies as the model would, and returns what the user says next."""
@@ -31,13 +32,10 @@ class Player:
         return await self._send({"role": "assistant", "content": "", "tool_calls": [call]})
 
     async def _send(self, reply: Message) -> str:
-        self._replies.put_nowait(reply)
-        self.messages = await self._prompts.get()
+        assert self._exchange, "a Player comes from `envserver validate`"
+        self.messages = await self._exchange(reply)
         last_reply = max((at for at, said in enumerate(self.messages) if said["role"] == "assistant"), default=-1)
         return "\n".join(text for said in self.messages[last_reply + 1 :] if (text := _text(said)))
-
-
-Script = Callable[[Player], Awaitable[None]]
 
 
 def _text(message: Message) -> str:

@@ -1,18 +1,14 @@
 """A rollout's typed state, and the guard that keeps its updates apart and valid."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.options import describe
-
-if TYPE_CHECKING:
-    from envserver.workers.authoring.rollout import Rollout
 
 
 class State(BaseModel):
@@ -38,7 +34,7 @@ class StateGuard:
 
     @asynccontextmanager
     async def update(self) -> AsyncIterator[None]:
-        """Blocks run one at a time, in order of arrival. A block's changes are undone if invalid, or if it is cut off.
+        """Run a block alone, in order of arrival, and undo its changes if they are invalid or it is cut off.
 
         Checking at the end, and not on assignment, also catches `state.items.append(...)`, and allows an update that
         spans two fields.
@@ -63,7 +59,7 @@ class StateGuard:
                     raise InvalidState(f"the state refused this update ({reason})") from None
 
     def _set(self, state: State, values: Any) -> None:
-        """In place, and only the fields that differ, since a toolset may have kept the state or a part of it."""
+        """Validate `values`, and set the fields that differ in place, since a toolset may have kept a part."""
         checked = type(state).model_validate(values, by_name=True)
         vars(state).update({name: value for name, value in vars(checked).items() if not _agree(state, checked, name)})
         self._rollout.state = state
@@ -80,5 +76,5 @@ def _agree(state: State, checked: State, field: str) -> bool:
 
 
 def _values(state: Any) -> Any:
-    """A copy with nested models taken apart, since pydantic does not look again inside an instance."""
+    """Copy the state with its nested models taken apart, since pydantic does not check inside an instance."""
     return vars(state) | state.model_dump(round_trip=True, warnings=False) if isinstance(state, State) else state

@@ -71,7 +71,7 @@ class Taskset(ABC, Generic[TaskT, ConfigT]):
 
     @abstractmethod
     def load_tasks(self) -> Iterable[TaskT]:
-        """The same tasks, in the same order, in every worker: an example's id is its position.
+        """Return the same tasks, in the same order, in every worker: an example's id is its position.
 
         An iterator is read up to `config.limit`. A sequence is kept as it is, so it may build its tasks on demand.
         """
@@ -82,10 +82,13 @@ class Taskset(ABC, Generic[TaskT, ConfigT]):
     def finalize(self, task: TaskT, rollout: Rollout) -> Any:
         """Runs after the harness and before scoring, while the runtime is still up. Plain or async."""
 
+    def teardown(self, task: TaskT, rollout: Rollout) -> Any:
+        """Runs once `setup` has begun: after scoring, a fault, a deadline or a cancellation. Plain or async."""
+
     def gold_reply(self, task: TaskT) -> str:
-        """For `envserver validate`: one reply that earns full marks. NotImplementedError says that there is none."""
+        """Return a reply that earns full marks, for `envserver validate`. NotImplementedError says there is none."""
         raise NotImplementedError
 
     async def solve(self, task: TaskT, player: Player) -> None:
-        """For `envserver validate`: earns full marks in the model's place. Write it where one reply is not enough."""
+        """Earn full marks in the model's place, for `envserver validate`. Write it where one reply is not enough."""
         await player.say(self.gold_reply(task))

@@ -1,15 +1,12 @@
 """The authoring API for what answers the policy: tools, and the base that they share with users."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic
 
 from typing_extensions import TypeVar
 
-if TYPE_CHECKING:
-    from envserver.workers.authoring.config import Placement
-    from envserver.workers.authoring.rollout import Rollout
-    from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.authoring.config import Placement
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.runtimes.base import Sandbox
 
 ConfigT = TypeVar("ConfigT", default=Any)
 
@@ -32,6 +29,9 @@ class Hosted(Generic[ConfigT]):
 
     def setup_task(self, task: Any, rollout: Rollout) -> Any:
         """Runs for each rollout, on that rollout's own shallow copy of `self`. A shared one cannot have it."""
+
+    def teardown(self, task: Any, rollout: Rollout) -> Any:
+        """Runs once `setup_task` has begun, however the rollout ends. A shared one cannot have it."""
 
 
 class Toolset(Hosted[ConfigT]):

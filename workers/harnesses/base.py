@@ -1,15 +1,11 @@
 """The interface of every harness: the program that drives the model."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar, Generic, Literal, TypeVar
+from typing import ClassVar, Generic, Literal, TypeVar
 
+from envserver.workers.authoring.toolset import Toolset
+from envserver.workers.harnesses.episode import Episode
 from envserver.workers.options import Options
-
-if TYPE_CHECKING:
-    from envserver.workers.authoring.toolset import Toolset
-    from envserver.workers.harnesses.episode import Episode
 
 
 class HarnessConfig(Options):

@@ -36,9 +36,7 @@ class CompactHarness(DefaultHarness[CompactConfig]):
 async def _summarise(episode: Episode, history: list[Message]) -> str:
     # With the tools still listed, this call extends the branch that it closes.
     tools = episode.tools.schemas if episode.tools else None
-    answer = episode.rollout.reply
-    summary = await episode.session.complete(_joined([*history, {"role": "user", "content": _ASK}]), tools)
-    episode.rollout.reply = answer  # a limit may end the rollout here, and notes are not an answer
+    summary = await episode.session.complete(_joined([*history, {"role": "user", "content": _ASK}]), tools, side=True)
     return _RESUME.format(notes=summary.message["content"])
 
 

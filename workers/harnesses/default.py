@@ -33,7 +33,7 @@ class DefaultHarness(Harness[ConfigT]):
             messages = await self.next_prompt(episode, [*messages, reply.message, *answers], reply)
 
     async def next_prompt(self, episode: Episode, history: list[Message], reply: Generation) -> list[Message]:
-        """What the model reads next. `history` ends with `reply` and the answers to it."""
+        """Return what the model reads next. `history` ends with `reply` and the answers to it."""
         return history
 
 

@@ -56,7 +56,7 @@ class Assignment:
         return {"Authorization": f"Bearer {self.secret}"}
 
     async def write(self, name: str, text: str) -> str:
-        """Returns the file's path."""
+        """Write a file in the program's folder, and return its path."""
         await self.runtime.write(path := f"{self.folder}/{name}", text)
         return path
 
@@ -87,7 +87,7 @@ class ProgramHarness(Harness[ConfigT]):
         """Runs after a clean exit."""
 
     async def run(self, episode: Episode) -> None:
-        with episode._clock.stopped():
+        with episode.clock_stopped():
             assignment = await _assign(episode)
             launch = await self.launch(assignment)
         env = _variables(assignment) | launch.env | self.config.env
@@ -98,13 +98,13 @@ class ProgramHarness(Harness[ConfigT]):
         except BaseException:
             await uninterrupted(process.kill())
             raise
-        rollout, cut_by = episode.rollout, episode.session._last_cut
+        rollout, cut_by = episode.rollout, episode.cut_by
         if rollout.turns and not exit_code:
             await self.collect(assignment, episode)
         elif rollout.turns and exit_code in _KILLED:  # by the model's command, or for the memory that it took
-            rollout.stop_condition = rollout.stop_condition or "agent_killed"
+            episode.stop("agent_killed")
         elif rollout.turns and (cut_by or self.gave_up(exit_code)):
-            rollout.stop_condition = rollout.stop_condition or cut_by or "agent_gave_up"
+            episode.stop(cut_by or "agent_gave_up")
         else:
             when = "" if rollout.turns else " before it called the model"
             tail = process.tail().replace(assignment.secret, "[secret]")

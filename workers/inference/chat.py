@@ -9,12 +9,11 @@ from envserver.protocol.catalog import Endpoint
 from envserver.protocol.output import Message, Usage
 from envserver.protocol.request import FIXED_FIELDS, Sampling
 from envserver.workers.errors import TokenError
-from envserver.workers.inference.calls import Generation, ModelCall
+from envserver.workers.inference.calls import Attempt, Generation, ModelRequest
 from envserver.workers.inference.ids import ABSENT, Ids, IdsText
 from envserver.workers.inference.tokens import checked, decoded, finished, only
 from envserver.workers.inference.versions import EngineSpan
 
-_AGENT_OPTIONS = ("stop", "tool_choice", "parallel_tool_calls", "response_format")
 _NEUTRAL_EXTENSIONS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -64,9 +63,45 @@ class _Completion(Struct, gc=False):
 _decoder = msgspec.json.Decoder(_Completion)
 
 
-def request(call: ModelCall, endpoint: Endpoint, max_tokens: int | None) -> dict[str, Any]:
+class ChatRoute:
+    """Chat completions for the policy: the engine renders the prompt, and sends back its ids."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def url(self, base_url: str) -> str:
+        return f"{base_url}/chat/completions"
+
+    def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]:
+        return request_body(attempt.request, self._endpoint, max_tokens)
+
+    async def read(self, response: bytes, attempt: Attempt) -> Generation:
+        return _read(response, attempt, token_ids=self._endpoint.token_ids)
+
+
+class UntrainedRoute:
+    """Chat completions for a judge or a simulated user: no ids, and the endpoint's own sampling defaults."""
+
+    def __init__(self, extended: bool) -> None:
+        self._max_tokens_field = "max_tokens" if extended else "max_completion_tokens"
+
+    def url(self, base_url: str) -> str:
+        return f"{base_url}/chat/completions"
+
+    def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]:
+        request = attempt.request
+        salt = request.sampling.extra_body.get("cache_salt")
+        given = {self._max_tokens_field: max_tokens, "tools": request.tools, "cache_salt": salt}
+        given |= (request.options or {}) | {"model": request.model, "messages": request.messages}
+        return {name: value for name, value in given.items() if value is not None}
+
+    async def read(self, response: bytes, attempt: Attempt) -> Generation:
+        return _read(response, attempt, token_ids=False)
+
+
+def request_body(call: ModelRequest, endpoint: Endpoint, max_tokens: int | None) -> dict[str, Any]:
     sampling, extended = call.sampling, endpoint.extended
-    body = {name: call.options[name] for name in _AGENT_OPTIONS if name in call.options} if call.options else {}
+    body = dict(call.options) if call.options else {}
     if sampling.extra_body:
         body |= extra_fields(sampling, max_tokens)
     body |= {
@@ -98,7 +133,7 @@ def request(call: ModelCall, endpoint: Endpoint, max_tokens: int | None) -> dict
 
 
 def extra_fields(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:
-    """`extra_body`, less what only repeats a value of ours."""
+    """Return `extra_body`, less the fields that only repeat a value of ours."""
     ours = FIXED_FIELDS.keys() | Sampling.__struct_fields__
     fields = {name: value for name, value in sampling.extra_body.items() if name not in ours}
     if max_tokens and isinstance(fields.get("min_tokens"), int):  # a limit may have lowered the maximum
@@ -107,12 +142,12 @@ def extra_fields(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:
 
 
 def sglang_adapter(model: str, endpoint: Endpoint) -> dict[str, str]:
-    """Given an adapter's bare name as `model`, SGLang would sample from the base model without a word."""
+    """Return the field that selects a LoRA adapter. Given only its name as `model`, SGLang uses the base model."""
     return {} if model == endpoint.base_model else {"lora_path": model.removeprefix(f"{endpoint.base_model}:")}
 
 
 def read_probe(response: bytes) -> tuple[bytes, bool]:
-    """The prompt's ids, if the reply has all that training needs; and whether it is in SGLang's shape."""
+    """Return the prompt's ids, if the reply has all that training needs, and whether it is in SGLang's shape."""
     completion = decoded(_decoder, response, "a chat completion")
     choice = only(completion.choices)
     prompt_ids = IdsText().read(choice.prompt_token_ids or completion.prompt_token_ids)
@@ -120,20 +155,21 @@ def read_probe(response: bytes) -> tuple[bytes, bool]:
     return prompt_ids if is_whole else b"", choice.response_token_ids is not None
 
 
-def read(response: bytes, call: ModelCall, *, token_ids: bool) -> Generation:
+def _read(response: bytes, attempt: Attempt, *, token_ids: bool) -> Generation:
+    call = attempt.request
     completion = decoded(_decoder, call.ids_text.shorten(response), "a chat completion")
     choice = only(completion.choices)
     reason = finished(choice.finish_reason)
     if not token_ids:
         usage = completion.usage or Usage()
-        return Generation(_message(choice.message), reason, usage, versions=[(call.version, 0, 0)])
+        return Generation(_message(choice.message), reason, usage, versions=[(attempt.version, 0, 0)])
     if choice.logprobs is None or choice.logprobs.content is None:
         raise TokenError("the reply has no logprobs")
     logprobs = [entry.logprob for entry in choice.logprobs.content]
     prompt_ids = call.ids_text.read(choice.prompt_token_ids or completion.prompt_token_ids)
     tokens = checked(prompt_ids, choice.token_ids or choice.response_token_ids or [], logprobs, completion.usage)
     usage = Usage(len(prompt_ids) // 4, len(logprobs))
-    versions = call.labels.spans(choice.weight_versions, len(logprobs), call.version)
+    versions = attempt.labels.spans(choice.weight_versions, len(logprobs), attempt.version)
     return Generation(_message(choice.message), reason, usage, tokens, versions=versions)
 
 

@@ -2,9 +2,11 @@
 
 import msgspec
 
+from envserver.protocol.catalog import Endpoint
 from envserver.workers.errors import InferenceError
-from envserver.workers.inference.calls import ContextOverflow, ModelCall
+from envserver.workers.inference.calls import ContextOverflow, Earlier, ModelRequest
 from envserver.workers.inference.http import Http, HttpFailure
+from envserver.workers.inference.replicas import Replicas
 from envserver.workers.inference.tokens import decoded
 
 _TIMEOUT = 30.0
@@ -21,30 +23,35 @@ _decoder = msgspec.json.Decoder(_Tokenized)
 
 
 class Counter:
-    def __init__(self, http: Http, headers: dict[str, str]) -> None:
+    """Prepares chat requests, by asking the engine for the prompt's ids."""
+
+    def __init__(self, http: Http, headers: dict[str, str], endpoint: Endpoint, replicas: Replicas) -> None:
         self._http = http
         self._headers = headers
-        self._has_route = True
+        self._replicas = replicas
+        self._has_route = endpoint.token_ids
 
-    async def prompt_ids(self, call: ModelCall, root: str) -> bytes | None:
-        """Never fails: whatever is wrong, the call itself will say so."""
+    async def prepare(self, call: ModelRequest, earlier: Earlier | None = None) -> ModelRequest:
+        """Add the prompt's ids if the engine gives them. Whatever is wrong, the call itself will say so."""
         if not self._has_route:
-            return None
+            return call
+        root = self._replicas.choose(call.session_id).root
         extra = call.sampling.extra_body
         body = {"model": call.model, "messages": call.messages, "tools": call.tools or None}
         body |= {name: extra[name] for name in _TEMPLATE_FIELDS if name in extra}
         try:
             response = await self._http.send(f"{root}/tokenize", body, self._headers, _TIMEOUT)
             response = call.ids_text.shorten(response, b"tokens")
-            return call.ids_text.read(decoded(_decoder, response, "a list of tokens").tokens) or None
+            ids = call.ids_text.read(decoded(_decoder, response, "a list of tokens").tokens)
+            return msgspec.structs.replace(call, prompt_ids=ids or None)
         except (InferenceError, ContextOverflow) as error:
             # A 404 that names the model is about this call's adapter, not about the route.
             if isinstance(error, HttpFailure) and error.status in (404, 405) and call.model not in str(error):
                 self._has_route = False
-            return None
+            return call
 
 
-def estimate(call: ModelCall) -> int:
+def estimate(call: ModelRequest) -> int:
     return -(-(_size(call.messages) + _size(call.tools or ())) // _BYTES_PER_TOKEN)
 
 

@@ -11,7 +11,7 @@ from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import ConfigError, InferenceError
 from envserver.workers.inference import chat
-from envserver.workers.inference.calls import ModelCall
+from envserver.workers.inference.calls import ModelRequest
 from envserver.workers.inference.http import Http, HttpFailure
 from envserver.workers.options import nearest
 
@@ -114,7 +114,7 @@ class Prober:
     async def probe(self, url: str, endpoint: Endpoint) -> bytes:
         # OpenAI's reasoning models refuse a limit that leaves no room for an answer.
         max_tokens = 1 if endpoint.extended else 256
-        body = chat.request(ModelCall(endpoint.model, GREETING, Sampling()), endpoint, max_tokens)
+        body = chat.request_body(ModelRequest(endpoint.model, GREETING, Sampling()), endpoint, max_tokens)
         return await self._http.send(
             f"{url}/chat/completions", body, self._headers | {"X-Envserver-Probe": "1"}, _PROBE_TIMEOUT
         )

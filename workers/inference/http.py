@@ -32,7 +32,7 @@ class HttpFailure(InferenceError):
 
     @property
     def suggests_outage(self) -> bool:
-        """It may be the server, and not this request. A probe tells which."""
+        """Whether the server may be down. A probe then tells that from a fault of this request."""
         return self.status is None or self.status in (401, 403, 404, 408, 429) or self.status >= 500
 
 
@@ -71,6 +71,11 @@ class Http:
 
     async def close(self) -> None:
         await self._pool.close()
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    """Return the header that carries an API key, if there is one."""
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _encode(body: Any) -> bytes:

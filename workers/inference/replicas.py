@@ -45,22 +45,22 @@ class Replica:
 
 
 class Replicas:
-    def __init__(self, urls: list[str], is_up: Callable[[Replica], Awaitable[bool]], patience: float) -> None:
+    def __init__(self, urls: list[str], is_up: Callable[[Replica], Awaitable[bool]], outage_wait: float) -> None:
         self.all = [Replica(url) for url in urls]
         self.on_change: Callable[[], None] = lambda: None
         self._is_up = is_up
-        self._patience = patience
+        self._outage_wait = outage_wait
         self._all_down_since: float | None = None
         self._changed = asyncio.Event()
         self._health_checks: list[asyncio.Task[None]] = []
 
     @property
     def holding(self) -> bool:
-        """Every one is down, and has not been for so long that calls should fail."""
-        return self._patience_left() > 0
+        """True while all replicas are down and `outage_wait` has not passed."""
+        return self._wait_left() > 0
 
     def choose(self, session_id: str) -> Replica:
-        """By rendezvous hashing: every worker picks the same, and a session moves only when its own goes down."""
+        """Pick a session's replica by rendezvous hashing, so all workers agree, and it moves only if that goes down."""
         if len(self.all) == 1:
             return self.all[0]
         return max(
@@ -69,15 +69,15 @@ class Replicas:
         )
 
     async def settled(self, session_id: str) -> Replica:
-        """The session's replica, once it is known to be up, or all have been down for too long to wait for."""
+        """Return the session's replica once it is known to be up, or once `outage_wait` has passed."""
         while (replica := self.choose(session_id)).watch and (self.holding or not replica.down):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._patience_left() if replica.down else None):
+                async with asyncio.timeout(self._wait_left() if replica.down else None):
                     await self._changed.wait()
         return replica
 
     def suspect(self, replica: Replica) -> None:
-        """One failed call may be chance, so a probe decides."""
+        """Start probing a replica, since one failed call may be chance."""
         replica.watch = replica.watch or asyncio.create_task(self._watch(replica))
 
     async def turns_out_down(self, replica: Replica) -> bool:
@@ -86,15 +86,15 @@ class Replicas:
         return replica.down
 
     def check_health(self, is_alive: Callable[[str], Awaitable[bool]]) -> None:
-        """A frozen server fails no call until its time-out, and meanwhile its calls would take every slot."""
+        """Start polling each replica. A frozen one fails no call until its time-out, and would take every slot."""
         self._health_checks = [asyncio.create_task(self._check(replica, is_alive)) for replica in self.all]
 
     def close(self) -> None:
         for task in filter(None, [*self._health_checks, *(replica.watch for replica in self.all)]):
             task.cancel()
 
-    def _patience_left(self) -> float:
-        return 0.0 if self._all_down_since is None else self._all_down_since + self._patience - time.monotonic()
+    def _wait_left(self) -> float:
+        return 0.0 if self._all_down_since is None else self._all_down_since + self._outage_wait - time.monotonic()
 
     async def _check(self, replica: Replica, is_alive: Callable[[str], Awaitable[bool]]) -> None:
         while True:
@@ -121,7 +121,7 @@ class Replicas:
             return
         url = str(URL(replica.url).with_user(None))
         if down:
-            log.warning("an inference server is down", url=url, rollouts_wait_up_to=self._patience)
+            log.warning("an inference server is down", url=url, rollouts_wait_up_to=self._outage_wait)
         else:
             log.info("an inference server is back", url=url)
         replica.down = down

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from envserver.protocol.catalog import Endpoint
 from envserver.protocol.output import RoutedExperts, Usage
 from envserver.workers.errors import TokenError
-from envserver.workers.inference.calls import ModelCall, Tokens
+from envserver.workers.inference.calls import ModelRequest, Tokens
 from envserver.workers.inference.chat import extra_fields, sglang_adapter
 from envserver.workers.inference.ids import ABSENT, Ids
 from envserver.workers.inference.tokens import checked, decoded, finished, only
@@ -57,7 +57,7 @@ class Vllm:
         self._routed_experts = routed_experts
 
     def request(
-        self, call: ModelCall, prompt_ids: bytes, max_tokens: int | None, stop_ids: list[int]
+        self, call: ModelRequest, prompt_ids: bytes, max_tokens: int | None, stop_ids: list[int]
     ) -> dict[str, Any]:
         max_tokens = max_tokens or self._context - len(prompt_ids) // 4  # on this route, none means 16
         body = _sampling_fields(call, max_tokens, stop_ids) | {
@@ -70,7 +70,7 @@ class Vllm:
         }
         return body | {"routed_experts_prompt_start": max(0, call.inherited - 1)} if self._routed_experts else body
 
-    def read(self, response: bytes, call: ModelCall, prompt_ids: bytes) -> Sampled:
+    def read(self, response: bytes, call: ModelRequest, prompt_ids: bytes) -> Sampled:
         completion = decoded(self._decoder, call.ids_text.shorten(response), "a completion")
         choice = only(completion.choices)
         reason = _ended(choice.finish_reason, choice.token_ids)
@@ -113,7 +113,7 @@ class Sglang:
         self._routed_experts = routed_experts
 
     def request(
-        self, call: ModelCall, prompt_ids: bytes, max_tokens: int | None, stop_ids: list[int]
+        self, call: ModelRequest, prompt_ids: bytes, max_tokens: int | None, stop_ids: list[int]
     ) -> dict[str, Any]:
         sampling = _sampling_fields(call, max_tokens, stop_ids)
         sampling |= {"max_new_tokens": max_tokens, "top_k": call.sampling.top_k or -1}
@@ -134,7 +134,7 @@ class Sglang:
             body |= {"return_routed_experts": True, "routed_experts_start_len": max(0, call.inherited - 1)}
         return body
 
-    def read(self, response: bytes, call: ModelCall, prompt_ids: bytes) -> Sampled:
+    def read(self, response: bytes, call: ModelRequest, prompt_ids: bytes) -> Sampled:
         generated = decoded(self._decoder, response, "a generation")
         meta = generated.meta_info
         reason = _ended(meta.finish_reason.type if meta.finish_reason else None, meta.output_token_logprobs)
@@ -167,7 +167,7 @@ def _ended(reason: str | None, sampled: list[Any] | None) -> str:
     return "abort" if reason == "abort" and sampled else finished(reason)
 
 
-def _sampling_fields(call: ModelCall, max_tokens: int | None, stop_ids: list[int]) -> dict[str, Any]:
+def _sampling_fields(call: ModelRequest, max_tokens: int | None, stop_ids: list[int]) -> dict[str, Any]:
     sampling, options = call.sampling, call.options or {}
     fields = {name: options[name] for name in ("stop", "response_format") if options.get(name)}
     if sampling.extra_body:

@@ -8,12 +8,23 @@ from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import structlog
+from msgspec.structs import replace
 
 from envserver.protocol.catalog import Endpoint
 from envserver.protocol.output import Message, Usage
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import ConfigError, InferenceError, RolloutFault
-from envserver.workers.inference.calls import Aborted, ContextOverflow, Earlier, Generation, ModelCall, Tokens
+from envserver.workers.inference.calls import (
+    AbortedMidway,
+    Attempt,
+    Begun,
+    ContextOverflow,
+    Earlier,
+    Generation,
+    ModelRequest,
+    RenderingRefused,
+    Tokens,
+)
 from envserver.workers.inference.ids import unpack_ids
 from envserver.workers.inference.routes import Sampled, Sglang, Vllm, read_experts
 from envserver.workers.inference.tokenizer import Tokenizer
@@ -38,7 +49,7 @@ _REMEDY = "give --inference.tokenizer the base model's hub id or folder"
 
 class TokenIn:
     def __init__(self, config: RolloutConfig, endpoint: Endpoint) -> None:
-        """Reads files, and may download them."""
+        """Load the tokenizer and the renderer. This blocks, and may download files."""
         if not endpoint.token_ids:
             raise ConfigError("--inference.client tokens needs vLLM or SGLang, and this server gives no token ids")
         if endpoint.engine == "vllm" and not endpoint.max_model_len:
@@ -47,7 +58,6 @@ class TokenIn:
         self._context = endpoint.max_model_len
         self._wants_experts = options.routed_experts
         self._route = (Sglang if endpoint.engine == "sglang" else Vllm)(endpoint, options.routed_experts)
-        self.path = self._route.path
         self._tokenizer = Tokenizer(options.tokenizer or endpoint.tokenizer, _REMEDY)
         self._renderer = choose(self._tokenizer, options.renderer)
         self._renderings = lru_cache(maxsize=32)(self._new_rendering)
@@ -59,7 +69,7 @@ class TokenIn:
             ) from error
 
     def compare(self, messages: list[Message], engine_ids: bytes) -> None:
-        """Holds our rendering of `messages` against the engine's."""
+        """Warn if we render `messages` otherwise than the engine did, and refuse another model's tokenizer."""
         name, theirs = self._tokenizer.name_or_path, self._tokenizer.decode(unpack_ids(engine_ids))
         if messages[-1]["content"] not in theirs:
             raise ConfigError(f"{name} is not the tokenizer of the model that the inference server runs; {_REMEDY}")
@@ -71,7 +81,13 @@ class TokenIn:
             text = self._tokenizer.decode(unpack_ids(ours))
             log.warning("prompts are rendered differently here than by the inference server", here=text, there=theirs)
 
-    async def prepare(self, call: ModelCall, earlier: Earlier | None) -> None:
+    async def prepare(self, call: ModelRequest, earlier: Earlier | None = None) -> ModelRequest:
+        try:
+            return await self._render(call, earlier)
+        except InferenceError as error:
+            raise RenderingRefused(str(error), retryable=False) from error
+
+    async def _render(self, call: ModelRequest, earlier: Earlier | None) -> ModelRequest:
         messages, tools = call.messages, call.tools
         if call.options and call.options.get("tool_choice") not in (None, "auto"):
             _warn_of_tool_choice()
@@ -80,27 +96,29 @@ class TokenIn:
             read = messages if self._renderer.name == "default" else messages[-earlier.later - 1 :]
             extended = await _run(lambda: self._rendering(call).extend(earlier, messages, tools), _is_small(read))
             if extended:
-                call.prompt_ids, call.inherited = extended, len(earlier.ids) // 4
-                return
+                return replace(call, prompt_ids=extended, inherited=len(earlier.ids) // 4)
         is_small = _is_small([*messages, *(tools or ())])
-        call.prompt_ids = await _run(lambda: self._rendering(call).render(messages, tools), is_small)
+        return replace(call, prompt_ids=await _run(lambda: self._rendering(call).render(messages, tools), is_small))
 
-    def request(self, call: ModelCall, max_tokens: int | None) -> dict[str, Any]:
-        ids = _read_so_far(call)
+    def url(self, base_url: str) -> str:
+        return base_url.removesuffix("/v1") + self._route.path
+
+    def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]:
+        call, ids = attempt.request, _read_so_far(attempt)
         if self._context and len(ids) // 4 >= self._context:
             raise ContextOverflow(f"the prompt has {len(ids) // 4} tokens")
-        if max_tokens and call.begun:
-            max_tokens -= len(call.begun.sampled_ids) // 4
+        if max_tokens and attempt.begun:
+            max_tokens -= len(attempt.begun.tokens.sampled_ids) // 4
         return self._route.request(call, ids, max_tokens, self._rendering(call).stop_ids)
 
-    async def read(self, response: bytes, call: ModelCall) -> Generation:
-        sampled = self._route.read(response, call, _read_so_far(call))
-        tokens, versions = _joined(call, sampled)
+    async def read(self, response: bytes, attempt: Attempt) -> Generation:
+        call = attempt.request
+        sampled = self._route.read(response, call, _read_so_far(attempt))
+        tokens, versions = _joined(attempt, sampled)
         if sampled.finish_reason == "abort":
             count, context = len(tokens.sampled_ids) // 4, self._context or math.inf
             if count < min(call.sampling.max_tokens or math.inf, context - len(tokens.prompt_ids) // 4):
-                call.begun, call.begun_versions = tokens, versions
-                raise Aborted("the generation did not finish: its finish reason is 'abort'")
+                raise AbortedMidway(Begun(tokens, versions))
             sampled = sampled._replace(finish_reason="length")  # there is no room to go on in
         is_small = len(tokens.sampled_ids) // 4 < _FEW_TOKENS
         message = await _run(
@@ -115,7 +133,7 @@ class TokenIn:
             generation.experts = await _run(lambda: read_experts(self._route, sampled, call.inherited), is_small)
         return generation
 
-    def _rendering(self, call: ModelCall) -> Rendering:
+    def _rendering(self, call: ModelRequest) -> Rendering:
         extra = call.sampling.extra_body
         if "chat_template" in extra:
             raise InferenceError("the tokens client cannot use extra_body's chat_template", retryable=False)
@@ -127,23 +145,22 @@ class TokenIn:
         return Rendering(self._tokenizer, self._renderer, json.loads(variables))
 
 
-def _read_so_far(call: ModelCall) -> bytes:
-    assert call.prompt_ids is not None
-    return call.prompt_ids + call.begun.sampled_ids if call.begun else call.prompt_ids
+def _read_so_far(attempt: Attempt) -> bytes:
+    prompt_ids = attempt.request.prompt_ids
+    assert prompt_ids is not None
+    return prompt_ids + attempt.begun.tokens.sampled_ids if attempt.begun else prompt_ids
 
 
-def _joined(call: ModelCall, sampled: Sampled) -> tuple[Tokens, list[Span]]:
-    """This reply after those that were aborted, as one generation."""
-    new, begun = sampled.tokens, call.begun
-    versions = call.labels.spans(sampled.versions, len(new.sampled_ids) // 4, call.version)
-    if begun is None:
+def _joined(attempt: Attempt, sampled: Sampled) -> tuple[Tokens, list[Span]]:
+    """Append this reply to what the aborted tries sampled, as one generation."""
+    new = sampled.tokens
+    versions = attempt.labels.spans(sampled.versions, len(new.sampled_ids) // 4, attempt.version)
+    if attempt.begun is None:
         return new, versions
+    begun, earlier_versions = attempt.begun
     offset = len(begun.sampled_ids) // 4
     tokens = Tokens(begun.prompt_ids, begun.sampled_ids + new.sampled_ids, begun.logprobs + new.logprobs)
-    return tokens, [
-        *call.begun_versions,
-        *((version, offset + start, offset + end) for version, start, end in versions),
-    ]
+    return tokens, [*earlier_versions, *((version, offset + start, offset + end) for version, start, end in versions)]
 
 
 async def _run(work: Callable[[], T], is_small: bool) -> T:
@@ -165,8 +182,8 @@ def _length(value: Any) -> int:
     return len(value) if isinstance(value, str) else 1
 
 
-def _cut_at_stop(message: Message, call: ModelCall) -> None:
-    """A stop string stays in the ids, and leaves the text, as it does on the chat route."""
+def _cut_at_stop(message: Message, call: ModelRequest) -> None:
+    """Cut the text at a stop string, as the chat route does. The string stays in the ids."""
     stops = call.sampling.stop if call.sampling.stop is not None else (call.options or {}).get("stop")
     if not stops or call.sampling.extra_body.get("include_stop_str_in_output"):
         return

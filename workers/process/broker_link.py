@@ -24,7 +24,8 @@ from envserver.workers.process.gc_timer import GcTimer
 from envserver.workers.process.parent_link import ParentLink, exit_unless_called_again
 from envserver.workers.process.vitals import VitalsMeter
 from envserver.workers.running.environment import Environment
-from envserver.workers.running.lifecycle import SELF_CANCELLED, Job, as_error, encode_outputs, run_job
+from envserver.workers.running.lifecycle import Job, run_job
+from envserver.workers.running.outputs import SELF_CANCELLED, as_error, encode_outputs
 from envserver.workers.running.services import Services
 
 log = structlog.get_logger()
@@ -38,16 +39,16 @@ _spec_decoder = msgspec.msgpack.Decoder(RunSpec)
 
 class BrokerLink:
     def __init__(
-        self, environments: dict[str, Environment], services: Services, config_digest: str, lifeline: ParentLink
+        self, environments: dict[str, Environment], services: Services, config_digest: str, parent: ParentLink
     ) -> None:
         self._environments = environments
         self._services = services
         self._config_digest = config_digest
-        self._lifeline = lifeline
+        self._parent = parent
         self._options = services.config.worker
         self._gate = services.inference.gate
         self._meter = VitalsMeter()
-        self._sweeper = GcTimer()
+        self._gc_timer = GcTimer()
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._jobs: dict[int, asyncio.Task[None]] = {}
@@ -62,7 +63,7 @@ class BrokerLink:
         self._dialer: Dialer[wire.ToWorker] = Dialer(
             address, key, wire.ToWorker, self._receive, self._pulse, self._stop, name.encode()
         )
-        self._lifeline.on_cut = lambda: self._loop.call_soon_threadsafe(self._stop)
+        self._parent.on_cut = lambda: self._loop.call_soon_threadsafe(self._stop)
         self._loop.add_signal_handler(signal.SIGTERM, self._leave, "it was asked to")
         self._services.inference.replicas.on_change = self._gate.on_drained = self._pulse
         chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._meter.watch_loop())]
@@ -88,7 +89,7 @@ class BrokerLink:
                 self._obey(message.policy)
                 if not self._joined:
                     self._joined = True
-                    self._lifeline.report_ready()
+                    self._parent.report_ready()
             case wire.Rejoin():
                 self._join(message.epoch)
             case wire.Stop() | wire.Refused(code="stale_config"):  # the pool starts a fresh worker, if it wants one
@@ -110,7 +111,7 @@ class BrokerLink:
             self._epoch, self._seen = epoch, 0
             self._gate.obey(PolicyState())
         tasksets = {name: environment.info for name, environment in self._environments.items()}
-        code = wire.digest("".join(environment.source for environment in self._environments.values()))
+        code = wire.digest("".join(environment.code for environment in self._environments.values()))
         catalog = Catalog(tasksets, self._services.inference.endpoint, code)
         self._dialer.send(wire.Join(epoch, self._options.concurrency, catalog, self._config_digest))
 
@@ -133,7 +134,7 @@ class BrokerLink:
             del self._jobs[assign.ticket]
             self._has_served = True
             if any(output.errors for output in outputs):
-                self._sweeper.soon()
+                self._gc_timer.soon()
             self._dialer.send(wire.Finished(assign.epoch, assign.ticket, [_outcome(out) for out in outputs]), result)
 
     async def _outputs(self, assign: wire.Assign, payload: bytes) -> list[RolloutOutput]:
@@ -150,7 +151,7 @@ class BrokerLink:
         for ticket in tickets:
             if task := self._jobs.pop(ticket, None):
                 task.cancel()
-                self._sweeper.soon()
+                self._gc_timer.soon()
                 self._cancelled.add(task)  # it may have a sandbox to destroy
                 task.add_done_callback(self._cancelled.discard)
 
@@ -179,7 +180,7 @@ class BrokerLink:
         if not self._leaving:
             log.info("this worker finishes its rollouts and leaves", reason=reason)
             self._leaving = True
-            self._lifeline.report_leaving()
+            self._parent.report_leaving()
             self._loop.call_soon(self._pulse)
 
     def _stop(self, error: EnvServerError | None = None) -> None:

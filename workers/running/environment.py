@@ -1,34 +1,32 @@
 """One loaded Taskset x Harness x Runtime, checked to work together."""
 
-from __future__ import annotations
-
 import hashlib
-import sys
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+import structlog
 from pydantic import ValidationError
 
 from envserver.protocol.catalog import TasksetInfo
 from envserver.workers import plugins
-from envserver.workers.authoring.decorators import marked
+from envserver.workers.authoring.decorators import has_teardown, marked
 from envserver.workers.authoring.state import State
 from envserver.workers.authoring.taskset import Task, Taskset, TasksetConfig
 from envserver.workers.config import Choice, RolloutConfig, TasksetChoice
 from envserver.workers.errors import ConfigError, InvalidTask, TasksetError
 from envserver.workers.harnesses.base import Harness, HarnessConfig
 from envserver.workers.options import describe, nearest
+from envserver.workers.running.code_digest import code_digest
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.scoring.rubric import Rubric
 from envserver.workers.serializable import to_serializable
+from envserver.workers.tools.placement import Hosts
 from envserver.workers.user_code import Blame, explain
 
-if TYPE_CHECKING:
-    from envserver.workers.tools.placement import Hosts
+log = structlog.get_logger()
 
 _SAMPLED_TASKS = 16
 """How many tasks of a lazy sequence start-up looks at."""
@@ -37,9 +35,12 @@ _SAMPLED_TASKS = 16
 class Environment:
     def __init__(self, name: str, choice: TasksetChoice, config: RolloutConfig) -> None:
         self.name = name
+        self.timeout, self.limits = config.timeout, config.limits
         try:
             self._load_taskset(choice, config)
             self._load_harness_and_runtime(choice, config)
+            taskset = self.taskset
+            self.code = code_digest(filter(None, [type(taskset), type(self.harness), taskset.user, *taskset.toolsets]))
         except ConfigError as error:
             raise ConfigError(f"taskset {name}: {error}") from error
         except (Exception, SystemExit) as error:
@@ -48,13 +49,15 @@ class Environment:
     def _load_taskset(self, choice: TasksetChoice, config: RolloutConfig) -> None:
         cls = plugins.find("taskset", choice.name, Taskset)  # type: ignore[type-abstract]
         options = plugins.type_argument(cls, TasksetConfig).parse(choice.options, "taskset")
-        self.source = _source(cls)
         self.taskset: Taskset[Any, Any] = cls(options)
-        self.rubric = Rubric(self.taskset, config.timeout.score)
+        self.rubric = Rubric(self.taskset, self.timeout.score)
         if not self.rubric.has_rewards:
             raise ConfigError(f"{cls.__name__} has no @reward method")
         self.stops = marked(self.taskset, "stop")
         self.has_setup = cls.setup is not Taskset.setup
+        self.has_teardown = has_teardown(cls, Taskset)
+        if not self.has_teardown and cls.teardown is not Taskset.teardown:
+            log.warning("teardown is not called, since it does not take (self, task, rollout)", taskset=self.name)
         self.has_finalize = cls.finalize is not Taskset.finalize
         _check_state(cls.state)
         self._sandbox = self.taskset.sandbox or Sandbox()
@@ -112,9 +115,11 @@ class Environment:
             return None
         if has_tools and harness.tool_access == "mcp":
             import envserver.workers.tools.mcp_route  # noqa: F401  (a second's import, kept off the running loop)
-        from envserver.workers.tools.placement import Hosts
+        return Hosts(taskset, harness.toolsets, harness.config, runtime, config.retries.runtime)
 
-        return Hosts(taskset, harness, runtime, config.retries.runtime)
+    @property
+    def needs_setup(self) -> bool:
+        return bool(self.has_setup or self.has_teardown or self.hosts or self.harness.uses_runtime)
 
     @property
     def info(self) -> TasksetInfo:
@@ -134,7 +139,7 @@ class Environment:
         await self.runtimes.close()
 
     def sandbox_for(self, task: Task) -> Sandbox:
-        """A task, an inline one too, can ask for other limits, but cannot waive its taskset's isolation."""
+        """Return a task's sandbox. Any task may ask for other limits, but none can waive its taskset's isolation."""
         if task.sandbox and self._sandbox.isolated and not task.sandbox.isolated:
             return task.sandbox.model_copy(update={"isolated": True})
         return task.sandbox or self._sandbox
@@ -154,13 +159,6 @@ class Environment:
                 return self._task_type.model_validate(inline)
             except ValidationError as error:
                 raise InvalidTask(describe(error), retryable=False) from None
-
-
-def _source(cls: type) -> str:
-    """So that a worker that restarts after an edit does not score by other rules than its neighbours."""
-    bases = [base for base in cls.__mro__ if issubclass(base, Taskset)]
-    files = dict.fromkeys(getattr(sys.modules.get(base.__module__), "__file__", None) for base in bases)
-    return "".join(Path(file).read_text("latin-1") for file in files if file and Path(file).is_file())
 
 
 def _check_state(state: type[State] | None) -> None:

@@ -1,7 +1,5 @@
 """What all of a worker's rollouts share."""
 
-from __future__ import annotations
-
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,12 +9,12 @@ from envserver.protocol.request import Sampling
 from envserver.workers.authoring.config import SideModel
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import InferenceError
-from envserver.workers.inference import chat
-from envserver.workers.inference.calls import Generation, ModelCall
+from envserver.workers.inference.calls import Generation, Model, ModelRequest
 from envserver.workers.inference.client import Inference
-from envserver.workers.inference.http import Http, HttpFailure
-from envserver.workers.inference.replicas import Replica
+from envserver.workers.inference.http import Http
+from envserver.workers.inference.outside import OutsideModel
 from envserver.workers.scoring.grader_pool import Graders
+from envserver.workers.timing.time_limit import TimeLimit
 
 if TYPE_CHECKING:
     from envserver.workers.proxy.server import Proxy
@@ -30,37 +28,27 @@ class Services:
         self.inference = Inference(config, self.http)
 
     @cached_property
-    def proxy(self) -> Proxy:
+    def proxy(self) -> "Proxy":
         from envserver.workers.proxy.server import Proxy  # the fast path never pays for it
 
         return Proxy()
 
-    async def ask(self, side: SideModel, messages: list[Message]) -> Generation:
-        """Calls a judge's or a user's model. No session sees the call, so its tokens are never trained."""
-        config, endpoint, replicas = self.config, self.inference.endpoint, self.inference.replicas
-        is_own = side.inference_url is None
-        key = os.environ.get(side.api_key_var or (config.inference.api_key_var if is_own else ""), "").strip()
-        if side.api_key_var and not key:
+    async def ask(self, side: SideModel, messages: list[Message], session_id: str) -> Generation:
+        """Call a judge's or a user's model. A wait for a pause or an outage is not charged to the caller."""
+        key = os.environ.get(side.api_key_var, "").strip() if side.api_key_var else None
+        if key == "":
             raise InferenceError(f"{side.api_key_var} is not set on this worker", retryable=False)
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        limit = "max_tokens" if is_own and endpoint.extended else "max_completion_tokens"
-        call = ModelCall(side.model or endpoint.model, messages, Sampling())
-        fields = {"model": call.model, "temperature": side.temperature, limit: side.max_tokens}
-        body = {name: value for name, value in fields.items() if value is not None} | {"messages": messages}
+        name, options = side.model or self.inference.endpoint.model, {"temperature": side.temperature}
+        sampling = Sampling(max_tokens=side.max_tokens)
+        request = ModelRequest(name, messages, sampling, None, options, session_id, trained=False, api_key=key)
+        return await self._model_at(side.inference_url).generate(request, TimeLimit.innermost())
 
-        async def attempt() -> Generation:
-            replica = Replica(side.inference_url) if side.inference_url else await replicas.settled(os.urandom(4).hex())
-            url = f"{replica.url.rstrip('/')}/chat/completions"
-            try:
-                return chat.read(
-                    await self.http.send(url, body, headers, config.timeout.model_call), call, token_ids=False
-                )
-            except HttpFailure as failure:
-                if is_own and failure.suggests_outage:
-                    replicas.suspect(replica)
-                raise
-
-        return await config.retries.model.run(attempt)
+    def _model_at(self, url: str | None) -> Model:
+        if url and url.rstrip("/") not in self.config.inference_urls:
+            return OutsideModel(url, self.config, self.http)
+        if not self.config.inference_url:  # only `validate` runs without one
+            raise InferenceError("its judge or its user needs a model; give --inference-url", retryable=False)
+        return self.inference
 
     async def close(self) -> None:
         if "proxy" in vars(self):

@@ -1,102 +1,140 @@
-"""What runs in the forked processes: a template that forks graders, and a grader that answers calls in order."""
+"""The worker's end of one grader process: the calls that it was given, and their time limits."""
 
+import asyncio
 import contextlib
 import io
 import os
 import pickle
-import signal
 import socket
-import struct
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import psutil
 
-from envserver.workers.authoring.rollout import Rollout
-from envserver.workers.user_code import explain
-
-Functions = Sequence[Callable[..., Any]]
-
-ANSWER_HEAD = struct.Struct("=Qd")
-"""An answer's size, and the CPU seconds that its grader has used so far."""
+from envserver.workers.errors import ScoringError
+from envserver.workers.scoring.grader_process import ANSWER_HEAD, kill_descendants, take_permits
 
 
-def as_list(given: Rollout | list[Rollout]) -> list[Rollout]:
-    return list(given) if isinstance(given, list) else [given]
+@dataclass(slots=True)
+class Call:
+    function: Callable[..., object]
+    request: bytes
+    timeout: float
+    answer: asyncio.Future[bytes]
+    """Cancelled if the caller has gone."""
 
 
-def kill_descendants(process: psutil.Process) -> None:
-    with contextlib.suppress(psutil.Error, OSError):
-        for child in process.children(recursive=True):
+class Grader(asyncio.Protocol):
+    def __init__(self, on_free: Callable[["Grader"], None], on_lost: Callable[["Grader"], None]) -> None:
+        self.calls: deque[Call] = deque()
+        """Unanswered. The first is running."""
+        self.sent_at = 0.0
+        self._on_free = on_free
+        self._on_lost = on_lost
+        self._transport: asyncio.Transport | None = None
+        self._process: psutil.Process | None = None
+        self._unread = bytearray()
+        self._began = self._cpu_before = 0.0
+        self._was_late = False
+        self._unsent = 0
+
+    @property
+    def has_started(self) -> bool:
+        return self._process is not None
+
+    async def fork(self, template: socket.socket) -> None:
+        """`on_free` is called when the process is ready."""
+        with contextlib.ExitStack() as undo:
+            permits, self._grant = os.pipe()
+            self._permits = io.FileIO(permits)
+            undo.callback(self._close_permits)
+            os.set_blocking(permits, False)
+            ours, theirs = socket.socketpair()
+            undo.enter_context(ours)
+            with theirs:
+                try:
+                    socket.send_fds(template, [b"!"], [theirs.fileno(), permits])
+                except BrokenPipeError:
+                    os._exit(1)  # something killed the template; only a new worker can score again
+            undo.pop_all()
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
+
+    def run(self, calls: list[Call]) -> None:
+        assert self._transport
+        self.calls.extend(calls)
+        self.sent_at = self._began = time.monotonic()
+        if len(calls) > 1:
+            os.write(self._grant, bytes(len(calls) - 1))
+        self._transport.write(pickle.dumps([call.request for call in calls]))
+        self._unsent = self._transport.get_write_buffer_size()
+
+    def take_back(self) -> list[Call]:
+        """The calls that have not started, and now never will here."""
+        count = take_permits(self._permits, len(self.calls)) if len(self.calls) > 1 else 0
+        return [self.calls.pop() for _ in range(count)][::-1]
+
+    def check(self) -> None:
+        """Kills the process if its call is abandoned, or is late at two checks in a row.
+
+        If it was the worker that stood still, it reads the answer between the two.
+        """
+        assert self._transport
+        if (unsent := self._transport.get_write_buffer_size()) < self._unsent:  # the call was still on its way there
+            self._unsent, self._began = unsent, time.monotonic()
+        call = self.calls[0]
+        is_late = time.monotonic() - self._began > call.timeout and not self._is_starved(call.timeout)
+        if is_late and self._was_late and not call.answer.done():
+            call.answer.set_exception(TimeoutError())
+        self._was_late = is_late
+        if call.answer.done():
+            self.kill()
+
+    def kill(self) -> None:
+        if self._transport:
+            self._transport.abort()
+        if self._process:
+            kill_descendants(self._process)
             with contextlib.suppress(psutil.Error, OSError):
-                child.kill()
+                self._process.kill()
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
 
-def run_template(worker: socket.socket, functions: Functions) -> NoReturn:
-    """Forks a grader for each connection and pipe of permits that the worker sends."""
-    try:
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the graders
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a draining worker still has rollouts to score
-        while descriptors := socket.recv_fds(worker, 1, 2)[1]:
-            if os.fork() == 0:
-                worker.close()
-                _run_grader(socket.socket(fileno=descriptors[0]), io.FileIO(descriptors[1]), functions)
-            for descriptor in descriptors:
-                os.close(descriptor)
-        kill_descendants(psutil.Process())
-    finally:
-        os._exit(0)
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        self._began, self._was_late = time.monotonic(), False  # part of an answer, too, shows that the call has ended
+        while len(unread) >= ANSWER_HEAD.size:
+            size, cpu_seconds = ANSWER_HEAD.unpack_from(unread)
+            if len(unread) < (end := ANSWER_HEAD.size + size):
+                return
+            answer = bytes(unread[ANSWER_HEAD.size : end])
+            del unread[:end]
+            self._cpu_before, self._unsent = cpu_seconds, 0
+            if self._process is None:
+                self._process = psutil.Process(int(answer))
+            elif not (call := self.calls.popleft()).answer.done():
+                call.answer.set_result(answer)
+            if not self.calls:
+                self._on_free(self)
 
+    def connection_lost(self, error: Exception | None) -> None:
+        self._close_permits()  # first, since killing takes a descriptor, and there may be no other left
+        self.kill()
+        if self.calls and not (call := self.calls.popleft()).answer.done():
+            call.answer.set_exception(ScoringError(f"{call.function.__name__} ended its process"))
+        self._on_lost(self)
 
-def take_permits(permits: io.FileIO, most: int) -> int:
-    """Each call of a batch but the first needs a byte from this pipe. Those that the worker takes never start."""
-    return len(permits.read(most) or b"")
+    def _is_starved(self, timeout: float) -> bool:
+        """It is ready to run, and has had less CPU than its limit. A busy machine must not change a score."""
+        assert self._process
+        with contextlib.suppress(psutil.Error, OSError):
+            if self._process.status() == psutil.STATUS_RUNNING:
+                return sum(self._process.cpu_times()[:2]) - self._cpu_before < timeout
+        return False
 
-
-def _run_grader(connection: socket.socket, permits: io.FileIO, functions: Functions) -> NoReturn:
-    def send(answer: bytes) -> None:
-        connection.sendall(ANSWER_HEAD.pack(len(answer), time.process_time()) + answer)
-
-    def disown() -> None:
-        """A reward's forked child must not answer calls, nor hide this process's end by holding its socket open."""
-        if not permits.closed:
-            permits.close()
-            os.close(connection.detach())
-
-    try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, not passed on to programs that it starts
-        connection.set_inheritable(False)
-        os.set_inheritable(permits.fileno(), False)
-        os.register_at_fork(after_in_child=disown)
-        send(b"%d" % (pid := os.getpid()))
-        batches = connection.makefile("rb")
-        while True:
-            for request in pickle.load(batches):
-                answer = _grade(request, functions, pid)
-                may_go_on = take_permits(permits, 1)  # once the answer is out, a permit may be the next batch's
-                send(answer)
-                if not may_go_on:
-                    break
-    finally:
-        os._exit(0)
-
-
-def _grade(request: bytes, functions: Functions, grader_pid: int) -> bytes:
-    """Gives the value or a failure, what was added to each rollout's `info`, and the seconds taken."""
-    began = time.perf_counter()
-    try:
-        number, task, given = pickle.loads(request)
-        before = [(rollout, dict(rollout.info)) for rollout in as_list(given)]
-        value = functions[number](task, given)
-        added = [
-            {key: item for key, item in rollout.info.items() if key not in old or old[key] is not item}
-            for rollout, old in before
-        ]
-        return pickle.dumps((value, None, added, time.perf_counter() - began))
-    except BaseException as error:
-        if os.getpid() != grader_pid:  # a child that the reward forked, and whose exit code it may read
-            code = (error.code or 0) if isinstance(error, SystemExit) else 1
-            os._exit(code if isinstance(code, int) else 1)
-        return pickle.dumps((None, explain(error), [], time.perf_counter() - began))
+    def _close_permits(self) -> None:
+        self._permits.close()
+        os.close(self._grant)

@@ -19,8 +19,8 @@ from typing import Any
 
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.errors import ScoringError
-from envserver.workers.scoring.grader import Call, Grader
-from envserver.workers.scoring.grader_handle import Functions, as_list, run_template
+from envserver.workers.scoring.grader_handle import Call, Grader
+from envserver.workers.scoring.grader_process import Functions, as_list, run_template
 from envserver.workers.user_code import explain
 
 _QUICK = 0.0005

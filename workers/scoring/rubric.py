@@ -14,6 +14,7 @@ from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.authoring.taskset import Task, Taskset
 from envserver.workers.errors import RolloutFault, ScoringError
 from envserver.workers.scoring.grader_pool import Graders
+from envserver.workers.timing.time_limit import TimeLimit
 from envserver.workers.user_code import Blame
 
 log = structlog.get_logger()
@@ -90,10 +91,10 @@ class Rubric:
         try:
             if not scorer.is_async:
                 return await graders.call(scorer.method, task, given, timeout)
-            async with asyncio.timeout(timeout) as limit:
+            async with TimeLimit(timeout) as limit:
                 with Blame(ScoringError, scorer.name):
                     value = await scorer.method(task, given)
-            if limit.expired():  # a bare `except` took the time-out for a failure, and made a score up
+            if limit.has_fired:  # a bare `except` took the time-out for a failure, and made a score up
                 raise TimeoutError
             return value
         except TimeoutError:
@@ -118,7 +119,7 @@ def _number(source: str, value: Any) -> float:
 
 
 async def _concurrently(calls: list[Awaitable[Any]]) -> list[Any]:
-    """Their results, in order. The first failure cancels the rest."""
+    """Await the calls together, and return their results in order. The first failure cancels the rest."""
     if len(calls) == 1:
         return [await calls[0]]
     tasks = [asyncio.ensure_future(call) for call in calls]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from envserver.protocol.output import Message
+from envserver.workers.authoring.rollout import MessageTree
 
 ROOT = -1
 
@@ -22,7 +23,7 @@ class MessageGraph:
         self._recent_ends = [ROOT]
 
     def add(self, messages: list[Message]) -> int:
-        """Adds those that are new, and returns the node of the last."""
+        """Add the messages that are new, and return the node of the last."""
         if not self.messages:  # most rollouts make no other call
             for parent, message in enumerate(messages, ROOT):
                 self._attach(message, parent)
@@ -42,13 +43,17 @@ class MessageGraph:
         return node
 
     def lineage(self, node: int) -> Iterator[int]:
-        """`node`, then its ancestors."""
+        """Yield `node`, then its ancestors."""
         while node != ROOT:
             yield node
             node = self.parents[node]
 
+    def conversation(self, node: int) -> list[Message]:
+        """Return the messages from a first one to `node`."""
+        return MessageTree(self.messages, self.parents).conversation(node)
+
     def media(self, node: int) -> list[Any]:
-        """The images and other non-text parts of the conversation that ends at `node`, in order."""
+        """List the images and other non-text parts of the conversation that ends at `node`, in order."""
         contents = [self.messages[index].get("content") for index in self.lineage(node)]
         parts = [part for content in reversed(contents) if isinstance(content, list) for part in content]
         return [part for part in parts if isinstance(part, dict) and part.get("type") != "text"]
@@ -56,9 +61,9 @@ class MessageGraph:
     def _matches(self, message: Message) -> list[int]:
         children = [child for end in self._recent_ends for child in self._children.get(end, ())]
         same = [child for child in children if self.messages[child] == message]
-        return same or [child for child in children if self._is_respelt(child, message)]
+        return same or [child for child in children if self._is_reformatted(child, message)]
 
-    def _is_respelt(self, node: int, message: Message) -> bool:
+    def _is_reformatted(self, node: int, message: Message) -> bool:
         try:
             stored, given = _essence(self.messages[node]), _essence(message)
             return _echoes(stored, given) if node in self._replies else stored == given
@@ -75,14 +80,14 @@ class MessageGraph:
 
 
 def _snapshot(value: Any) -> Any:
-    """A harness may edit its history in place. On plain data, `deepcopy` alone is slower."""
+    """Copy a message, since a harness may edit its history in place. `deepcopy` is slower on plain data."""
     if type(value) is dict:
         return {name: item if type(item) is str else _snapshot(item) for name, item in value.items()}
     return [_snapshot(item) for item in value] if type(value) is list else copy.deepcopy(value)
 
 
 def _essence(message: Message) -> Message:
-    """Without empty fields, and with a lone text part as plain text."""
+    """Normalise a message: drop its empty fields, and make a lone text part plain text."""
     essence = dict(message)
     match message.get("content"):
         case [{"type": "text", "text": text}]:
@@ -91,7 +96,10 @@ def _essence(message: Message) -> Message:
 
 
 def _echoes(reply: Message, echo: Message) -> bool:
-    """Clients drop reasoning and call ids, trim text, add fields of their own, and serialise arguments again."""
+    """Whether `echo` is `reply` as a client sends it back.
+
+    Clients drop reasoning and call ids, trim text, add fields of their own, and serialise arguments again.
+    """
     reasoning = echo.get("reasoning_content") or echo.get("reasoning")
     calls, echoed_calls = reply.get("tool_calls", ()), echo.get("tool_calls", ())
     return (

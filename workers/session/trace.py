@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Sequence
 
-from envserver.protocol.output import Branch, Message, RoutedExperts, Turn
+from envserver.protocol.output import Branch, Message, RoutedExperts, Turn, branch_leads_to, extend_branch, label_branch
 from envserver.workers.inference.calls import Earlier, Generation, Tokens, Tools
 from envserver.workers.inference.versions import Span
-from envserver.workers.session.graph import MessageGraph
+from envserver.workers.session.graph import ROOT, MessageGraph
 
 
 class Trace:
@@ -14,6 +14,11 @@ class Trace:
         self.graph = MessageGraph()
         self.branches: list[Branch] = []
         self.turns: list[Turn] = []
+        self.input_tokens = 0
+        """Tokens that were read and not sampled, each counted once per branch."""
+        self.output_tokens = 0
+        self.main = ROOT
+        """The last message of the main conversation."""
         self.prompt_length = 0
         """How many of the graph's messages the first call read."""
         self.drifts = 0
@@ -31,20 +36,20 @@ class Trace:
         return node
 
     def offer(self, tools: Tools) -> Tools:
-        """`tools` as they are now, in a copy that calls share for as long as they stay the same."""
+        """Note the tools of a call, and return a copy that calls share for as long as the tools stay the same."""
         if tools and tools != self.tools:
             self.tools = copy.deepcopy(tools)
         return self.tools if tools else None
 
     def earlier(self, node: int, tools: Tools) -> Earlier | None:
-        """The turn whose ids a call at `node` can go on from. Tools are part of the prompt, so they must match."""
+        """Find the turn whose ids a call at `node` can go on from. Tools are in the prompt, so they must match."""
         turn, later = self.continued(node)
         if turn is None or turn.branch is None or self._by_reply[turn.message][1] != tools:
             return None
         return Earlier(self.branches[turn.branch].token_ids[: turn.end].tobytes(), turn.start, later)
 
-    def unseen(self, node: int, prompt_ids: bytes) -> int:
-        """How many of these ids no branch would spare a call at `node` from adding."""
+    def count_new_tokens(self, node: int, prompt_ids: bytes) -> int:
+        """Count the prompt tokens that are not already in a branch."""
         index = self._branch_for(node, prompt_ids, self.continued(node)[0])
         return len(prompt_ids) // 4 - (0 if index is None else len(self.branches[index]))
 
@@ -55,29 +60,32 @@ class Trace:
         if generation.tokens:
             seen = self._place(turn, node, generation.tokens, previous)
             if generation.experts:
-                self._route(turn, generation.experts, previous)
+                self._add_experts(turn, generation.experts, previous)
         else:
             seen = previous.usage.prompt_tokens + previous.usage.completion_tokens if previous else 0
-        self._label(turn, generation.versions)
+        self._add_versions(turn, generation.versions)
         self.turns.append(turn)
         self._by_reply[turn.message] = turn, tools
-        return max(0, generation.usage.prompt_tokens - seen)
+        new_input = max(0, generation.usage.prompt_tokens - seen)
+        self.input_tokens += new_input
+        self.output_tokens += generation.usage.completion_tokens
+        return new_input
 
-    def _label(self, turn: Turn, versions: Sequence[Span]) -> None:
+    def _add_versions(self, turn: Turn, versions: Sequence[Span]) -> None:
         for version, start, end in versions:
             self.oldest_version = version if self.oldest_version is None else min(version, self.oldest_version)
             if version and turn.branch is not None:
-                self.branches[turn.branch]._version_spans.append((version, turn.start + start, turn.start + end))
+                label_branch(self.branches[turn.branch], version, turn.start + start, turn.start + end)
 
     def continued(self, node: int) -> tuple[Turn | None, int]:
-        """The last turn of the conversation that ends at `node`, and how many messages follow its reply."""
+        """Return the last turn of the conversation that ends at `node`, and how many messages follow its reply."""
         for later, ancestor in enumerate(self.graph.lineage(node)):
             if ancestor in self._by_reply:
                 return self._by_reply[ancestor][0], later
         return None, 0
 
     def _place(self, turn: Turn, node: int, tokens: Tokens, previous: Turn | None) -> int:
-        """Extends a branch, or forks. Returns that branch's former length."""
+        """Add a turn's tokens to the branch that they extend, or to a new one. Return its former length."""
         index = self._branch_for(node, tokens.prompt_ids, previous) if self.branches else None
         if previous and previous.branch is not None and index != previous.branch:
             self.drifts += not tokens.prompt_ids.startswith(self.branches[previous.branch].token_ids[: previous.end])
@@ -87,24 +95,24 @@ class Trace:
             self._tips.append(turn.message)
         branch = self.branches[index]
         seen = len(branch)
-        branch._extend(*tokens)
+        extend_branch(branch, *tokens)
         self._tips[index] = turn.message
         turn.branch, turn.start, turn.end = index, len(tokens.prompt_ids) // 4, len(branch)
         return seen
 
     def _branch_for(self, node: int, prompt_ids: bytes, previous: Turn | None) -> int | None:
-        """A branch that the prompt starts with: the conversation's own, or else the longest."""
+        """Find a branch that the prompt starts with: the conversation's own, or else the longest."""
         own = previous.branch if previous and previous.message in self._tips else None
-        if own is not None and self.branches[own]._leads_to(prompt_ids):
+        if own is not None and branch_leads_to(self.branches[own], prompt_ids):
             return own
-        leading = [index for index, branch in enumerate(self.branches) if branch._leads_to(prompt_ids)]
+        leading = [index for index, branch in enumerate(self.branches) if branch_leads_to(branch, prompt_ids)]
         if leading:  # every image of one size has the same placeholder ids
             media = self.graph.media(node)
             leading = [index for index in leading if (its := self.graph.media(self._tips[index])) == media[: len(its)]]
         return max(leading, key=lambda index: len(self.branches[index]), default=None)
 
-    def _route(self, turn: Turn, given: RoutedExperts, previous: Turn | None) -> None:
-        """`given` holds a call's last rows. The rows before them are those of the turn that it continued."""
+    def _add_experts(self, turn: Turn, given: RoutedExperts, previous: Turn | None) -> None:
+        """Add a call's routed experts to its branch. Rows that it lacks come from the turn that it continued."""
         assert turn.branch is not None
         branch = self.branches[turn.branch]
         kept = branch.routed_experts = branch.routed_experts or RoutedExperts(bytearray(), given.dtype, [0])

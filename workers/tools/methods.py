@@ -12,6 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from envserver.workers import user_code
 from envserver.workers.authoring.content import Result
+from envserver.workers.authoring.decorators import has_teardown
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.authoring.toolset import Hosted, Toolset
 from envserver.workers.errors import ConfigError, RolloutFault
@@ -47,7 +48,7 @@ class Method:
         self.tool = Tool(name, (doc.description or "").strip(), schema, takes_rollout)
 
     async def call(self, instance: Hosted, arguments: dict[str, Any], rollout: Rollout) -> Result:
-        """Whatever goes wrong is a result, except a fault and cancellation."""
+        """Call the tool. Whatever goes wrong is an error result, except a fault and cancellation."""
         try:
             with user_code.Blame(_Raised, self.tool.name):  # the types' validators are the author's code too
                 return await self._call(instance, arguments, rollout)
@@ -68,11 +69,11 @@ class Method:
 
 
 class _Raised(RolloutFault):
-    """Never leaves `Method.call`."""
+    """Wraps what a tool raised, inside `Method.call`."""
 
 
 def methods_of(cls: type[Hosted]) -> dict[str, Method]:
-    """In the order of their definition, so that every worker builds the same prompt."""
+    """Return a class's tools in the order of their definition, so that every worker builds the same prompt."""
     names = [RESPOND] if not issubclass(cls, Toolset) else _public_methods(cls)
     methods = {}
     for name in names:
@@ -88,14 +89,20 @@ def methods_of(cls: type[Hosted]) -> dict[str, Method]:
     return methods
 
 
-def _public_methods(cls: type) -> list[str]:
+def _public_methods(cls: type[Hosted]) -> list[str]:
     names = dict.fromkeys(name for ancestor in reversed(cls.__mro__) for name in vars(ancestor))
     for name in ("timeout", "placement", "sandbox", "config"):
         if inspect.isroutine(getattr(cls, name, None)):
             raise ConfigError(f"{cls.__name__}.{name} is a setting of every toolset, so a tool needs another name")
-    own = (name for name in names if not name.startswith("_") and not hasattr(Toolset, name))
+    own = (name for name in names if not name.startswith("_") and not _is_hook(cls, name))
     # `isroutine` alone would take a cached_property for a method.
     return [name for name in own if inspect.isroutine(member := getattr(cls, name)) and callable(member)]
+
+
+def _is_hook(cls: type[Hosted], name: str) -> bool:
+    if name == "teardown":  # with other parameters, it is a tool of that name
+        return cls.teardown is Hosted.teardown or has_teardown(cls, Hosted)
+    return hasattr(Toolset, name)
 
 
 def _arguments_model(

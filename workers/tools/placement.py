@@ -1,11 +1,11 @@
 """Turns a taskset's classes and the operator's settings into hosts."""
 
-from __future__ import annotations
-
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from envserver.workers.authoring.config import Placing, ToolsConfig
+from envserver.workers.authoring.taskset import Taskset
 from envserver.workers.authoring.toolset import Hosted, Toolset
 from envserver.workers.authoring.user import User
 from envserver.workers.config import Choice
@@ -15,22 +15,23 @@ from envserver.workers.retries import RetryPolicy
 from envserver.workers.tools.hosts import Host, LocalHost
 from envserver.workers.tools.methods import RESPOND
 
-if TYPE_CHECKING:
-    from envserver.workers.authoring.taskset import Taskset
-    from envserver.workers.harnesses.base import Harness
-
 
 class Hosts:
     """All of one environment's hosts."""
 
     def __init__(
-        self, taskset: Taskset[Any, Any], harness: Harness[Any], runtime: Choice, retries: RetryPolicy
+        self,
+        taskset: Taskset[Any, Any],
+        harness_toolsets: Sequence[type[Toolset]],
+        harness_config: Any,
+        runtime: Choice,
+        retries: RetryPolicy,
     ) -> None:
         self._taskset = taskset
         self._runtime = runtime
         self._retries = retries
         self.tools: list[tuple[Host, ToolsConfig]] = [
-            (LocalHost(cls, harness.config, cls.timeout, shared=False), ToolsConfig()) for cls in harness.toolsets
+            (LocalHost(cls, harness_config, cls.timeout, shared=False), ToolsConfig()) for cls in harness_toolsets
         ]
         self.tools += self._place_toolsets()
         user, placing = taskset.user, taskset.config.user
@@ -94,5 +95,5 @@ class Hosts:
 
 
 def _key(name: str) -> str:
-    """`WebSearch`, `web-search` and `web_search` are one name."""
+    """Normalise a toolset's name, so that `WebSearch`, `web-search` and `web_search` are one."""
     return name.lower().replace("-", "").replace("_", "")

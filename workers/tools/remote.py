@@ -6,7 +6,7 @@ import asyncio
 import base64
 import os
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from yarl import URL
 
@@ -14,7 +14,7 @@ from envserver.workers.authoring.config import Placing
 from envserver.workers.authoring.content import Image, Result
 from envserver.workers.errors import ConfigError, ToolServerError
 from envserver.workers.plugins import missing_extra
-from envserver.workers.tools.hosts import Call, Host
+from envserver.workers.tools.hosts import Call, Host, Visit
 from envserver.workers.tools.methods import Tool
 
 try:
@@ -23,9 +23,6 @@ try:
     from mcp.client.streamable_http import streamable_http_client
 except ImportError:
     raise missing_extra("a tool server's url", "mcp") from None
-
-if TYPE_CHECKING:
-    from envserver.workers.harnesses.episode import Episode
 
 T = TypeVar("T")
 
@@ -56,9 +53,9 @@ class RemoteHost(Host):
         finally:
             await connection.close()
 
-    async def open(self, episode: Episode) -> Call:
+    async def open(self, visit: Visit) -> Call:
         connection = _Connection(self._url, self._http)  # a session of its own, in case the server keeps state
-        episode._on_close.push_async_callback(connection.close)
+        visit.on_close(connection.close)
         await connection.use(lambda client: asyncio.sleep(0))  # a failure to connect comes before any sampling
         return lambda name, arguments: connection.use(lambda client: _call(client, name, arguments))
 

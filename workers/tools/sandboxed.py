@@ -6,14 +6,17 @@ import asyncio
 import re
 import secrets
 import sys
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from envserver.workers import plugins
 from envserver.workers.authoring.content import Result
-from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.decorators import has_teardown
+from envserver.workers.authoring.rollout import Rollout, tree_of
 from envserver.workers.authoring.taskset import Task, Taskset
 from envserver.workers.authoring.toolset import Hosted
 from envserver.workers.config import Choice
@@ -27,11 +30,8 @@ from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.runtimes.process import Process
 from envserver.workers.serializable import to_serializable
 from envserver.workers.tools import bundle, server
-from envserver.workers.tools.hosts import Call, Host, has_setup_task
+from envserver.workers.tools.hosts import Call, Closer, Host, Visit, has_setup_task
 from envserver.workers.tools.methods import methods_of
-
-if TYPE_CHECKING:
-    from envserver.workers.harnesses.episode import Episode
 
 _CODE = ".tool-server.zip"
 _PYTHONS = (sys.executable, str(BASE_PYTHON), "python3")  # the first that the sandbox has
@@ -45,6 +45,8 @@ _NO_LIMIT = 365 * 86400.0
 
 
 class SandboxedHost(Host):
+    _http: Http | None = None
+
     def __init__(
         self,
         cls: type[Hosted],
@@ -69,36 +71,45 @@ class SandboxedHost(Host):
 
     async def start(self) -> None:
         """Starts one server and stops it, so that one that cannot start is known before any rollout."""
+        self._http = Http()
         await self._pool.start(self._sandbox)
         try:
             async with AsyncExitStack() as cleanup:
-                await self._start_server(cleanup)
+                await self._start_server(cleanup.push_async_callback)
         except RolloutFault as fault:
             raise ConfigError(str(fault)) from None
 
-    async def open(self, episode: Episode) -> Call:
-        running, http = await self._start_server(episode._on_close), episode._services.http
+    async def open(self, visit: Visit) -> Call:
+        running = await self._start_server(visit.on_close)
+        if has_teardown(self._cls, Hosted):
+            visit.on_teardown(partial(self._call_hook, running, server.TEARDOWN, visit))
         if has_setup_task(self._cls):
-            task = {"task": episode.task.model_dump_json(exclude=set(server.WITHHELD), round_trip=True)}
-            result = await running.call(http, server.SETUP_TASK, task, None, episode.rollout)
-            if result.is_error:
-                raise ToolServerError(f"{self.name}.setup_task: {result.text}")
-        lent = {tool.name: episode.rollout for tool in self.tools if tool.takes_rollout}
-        return lambda name, arguments: running.call(http, name, arguments, self.timeout, lent.get(name))
+            await self._call_hook(running, server.SETUP_TASK, visit)
+        lent = {tool.name: visit.rollout for tool in self.tools if tool.takes_rollout}
+        return lambda name, arguments: running.call(name, arguments, self.timeout, lent.get(name))
+
+    async def _call_hook(self, running: _Server, hook: str, visit: Visit) -> None:
+        task = visit.task.model_dump_json(exclude=set(server.WITHHELD), round_trip=True)
+        result = await running.call(hook, {"task": task}, None, visit.rollout)
+        if result.is_error:
+            raise ToolServerError(f"{self.name}.{hook}: {result.text}")
 
     async def close(self) -> None:
         await self._pool.close()
+        if self._http:
+            await self._http.close()
 
-    async def _start_server(self, cleanup: AsyncExitStack) -> _Server:
+    async def _start_server(self, on_close: Callable[[Closer], object]) -> _Server:
         runtime = await self._pool.acquire(self._sandbox)
-        cleanup.push_async_callback(self._pool.release, runtime)
+        on_close(partial(self._pool.release, runtime))
         await runtime.write(_CODE, self._code)
         path = [f"{runtime.workdir}/{_CODE}", await runtime.share(self._libraries)]
         launch = msgspec.structs.replace(self._launch, secret=secrets.token_hex(24))
         command = ["/bin/sh", "-c", _FIRST_PYTHON, "sh", *_PYTHONS, "-u", "-c", _PROGRAM, *path]
         process = await runtime.background(command, stdin=msgspec.json.encode(launch))
         port = await self._port_of(process)
-        return _Server(self.name, process, await runtime.expose(port), launch.secret)
+        assert self._http
+        return _Server(self.name, process, await runtime.expose(port), launch.secret, self._http)
 
     async def _port_of(self, process: Process) -> int:
         limit = self._pool.config.start_timeout
@@ -113,19 +124,20 @@ class SandboxedHost(Host):
 
 
 class _Server:
-    def __init__(self, name: str, process: Process, url: str, secret: str) -> None:
+    def __init__(self, name: str, process: Process, url: str, secret: str, http: Http) -> None:
+        self._http = http
         self._name = name
         self._process = process
         self._url = url
         self._headers = {"Authorization": secret}
 
     async def call(
-        self, http: Http, name: str, arguments: dict[str, Any], timeout: float | None, rollout: Rollout | None
+        self, name: str, arguments: dict[str, Any], timeout: float | None, rollout: Rollout | None
     ) -> Result:
-        """The caller enforces `timeout`. The server is told, so that it stops the work too."""
+        """Call a tool in the server. The caller enforces `timeout`; the server is told, so that it stops too."""
         try:
             request = server.Request(name, arguments, timeout, _view(rollout) if rollout else None)
-            body = await http.send(self._url, request, self._headers, _NO_LIMIT)
+            body = await self._http.send(self._url, request, self._headers, _NO_LIMIT)
             response = msgspec.json.decode(body, type=server.Response)
             if rollout and response.state is not None:
                 server.load_state(rollout, response.state)
@@ -142,7 +154,12 @@ class _Server:
 def _view(rollout: Rollout) -> server.View:
     progress = rollout.turns, rollout.input_tokens, rollout.output_tokens, rollout.is_truncated
     return server.View(
-        rollout.id, to_serializable(rollout.messages), rollout.reply, *progress, server.dump_state(rollout.state)
+        rollout.id,
+        to_serializable(rollout.messages),
+        rollout.reply,
+        *progress,
+        server.dump_state(rollout.state),
+        to_serializable(tree_of(rollout)),
     )
 
 

@@ -17,13 +17,13 @@ from pydantic import BaseModel, create_model
 from envserver.protocol.output import Message
 from envserver.workers import user_code
 from envserver.workers.authoring.content import Result
-from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.rollout import MessageTree, Rollout, set_tree
 from envserver.workers.authoring.state import InvalidState, StateGuard
 from envserver.workers.serializable import to_serializable
 from envserver.workers.tools.methods import methods_of
 
 LISTENING = "envserver: listening on port "
-SETUP_TASK = "setup_task"
+SETUP_TASK, TEARDOWN = "setup_task", "teardown"
 WITHHELD = ("answer", "info")
 """The task's fields that stay in the worker, since a tool may run the model's code."""
 
@@ -50,6 +50,7 @@ class View(msgspec.Struct):
     output_tokens: int
     is_truncated: bool
     state: str
+    tree: MessageTree | None
 
 
 class Request(msgspec.Struct):
@@ -73,7 +74,7 @@ def dump_state(state: Any) -> str:
 
 
 def load_state(rollout: Rollout, text: str) -> None:
-    """In place, since a toolset may have kept the object."""
+    """Replace the state's values in place, since a toolset may have kept the object."""
     state = rollout.state
     if isinstance(state, BaseModel):
         vars(state).update(vars(state.model_validate_json(text, by_name=True)))
@@ -83,7 +84,7 @@ def load_state(rollout: Rollout, text: str) -> None:
         state.update(values)
 
 
-class _Tenant:
+class _HostedObject:
     def __init__(self, launch: Launch) -> None:
         config = pkgutil.resolve_name(launch.config_class).model_validate_json(launch.config, by_name=True)
         self.instance = pkgutil.resolve_name(launch.placed_class)(config)
@@ -109,12 +110,14 @@ class _Tenant:
     def _borrow(self, view: View) -> None:
         values = msgspec.structs.asdict(view)
         load_state(self._rollout, values.pop("state"))
+        set_tree(self._rollout, values.pop("tree"))
         vars(self._rollout).update(values)
 
     async def _call(self, request: Request) -> Result:
-        if request.name != SETUP_TASK:
+        if request.name in self._methods:
             return await self._methods[request.name].call(self.instance, request.arguments, self._rollout)
-        await user_code.call(self.instance.setup_task, self._task(request.arguments["task"]), self._rollout)
+        hook = self.instance.teardown if request.name == TEARDOWN else self.instance.setup_task
+        await user_code.call(hook, self._task(request.arguments["task"]), self._rollout)
         return Result([])
 
     def _task(self, text: str) -> BaseModel:
@@ -128,15 +131,15 @@ class _Tenant:
 
 
 async def _serve(launch: Launch) -> None:
-    loop, tenant = asyncio.get_running_loop(), _Tenant(launch)
-    await user_code.call(tenant.instance.setup)
+    loop, hosted = asyncio.get_running_loop(), _HostedObject(launch)
+    await user_code.call(hosted.instance.setup)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             if not hmac.compare_digest(self.headers.get("Authorization", "").encode(), launch.secret.encode()):
                 return self.send_error(401)
             request = msgspec.json.decode(self.rfile.read(int(self.headers["Content-Length"])), type=Request)
-            body = msgspec.json.encode(asyncio.run_coroutine_threadsafe(tenant.answer(request), loop).result())
+            body = msgspec.json.encode(asyncio.run_coroutine_threadsafe(hosted.answer(request), loop).result())
             self.send_response_only(200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()

@@ -1,22 +1,19 @@
 """All of one rollout's tools, wherever they run. Harnesses call it in process, or through MCP."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from envserver.workers.authoring.content import Result
 from envserver.workers.authoring.state import InvalidState, StateGuard
 from envserver.workers.errors import InternalError, RolloutFault
 from envserver.workers.options import nearest
+from envserver.workers.timing.time_limit import TimeLimit
+from envserver.workers.tools.hosts import Call, Host
+from envserver.workers.tools.methods import Tool
 from envserver.workers.user_code import Blame
-
-if TYPE_CHECKING:
-    from envserver.workers.tools.hosts import Call, Host
-    from envserver.workers.tools.methods import Tool
 
 _MOST_AT_ONCE = 16  # a plain tool takes a thread, and one reply can hold hundreds of calls
 _LONGEST_NAME = 100
@@ -44,7 +41,7 @@ class Toolbox:
         self._closed = False
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Result:
-        """What the model got wrong is a result. When this raises a fault the rollout is over, whoever catches it."""
+        """Call a tool. What the model got wrong is an error result. A fault ends the rollout, whoever catches it."""
         if self._closed:
             return OVER
         if name not in self._entries:
@@ -70,21 +67,21 @@ class Toolbox:
     async def _in_turn(self, entry: _Entry, arguments: dict[str, Any]) -> Result:
         turn = self._state.update() if entry.tool.takes_rollout else nullcontext()
         try:
-            async with turn, self._slots, asyncio.timeout(entry.timeout):
+            async with turn, self._slots, TimeLimit(entry.timeout):
                 return await entry.call(entry.tool.name, arguments)
         except TimeoutError:
             return Result.error(f"{entry.tool.name} did not finish in {entry.timeout:g} s")
         except InvalidState as refusal:
             return Result.error(str(refusal))
 
-    def _add(self, host: Host, call: Call, max_output: int) -> None:
+    def add(self, host: Host, call: Call, max_output: int) -> None:
         for tool in host.tools:
             self._entries[tool.name] = _Entry(tool, call, host.timeout, max_output)
             function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
             self.schemas.append({"type": "function", "function": function})
 
-    async def _close(self) -> None:
-        """So that no call changes the state while it is being scored."""
+    async def close(self) -> None:
+        """Cancel the running calls and refuse new ones, so that none changes the state while it is scored."""
         self._closed = True
         for task in self._running:
             task.cancel()

@@ -97,16 +97,17 @@ def _failure(verdict: Verdict) -> str:
 
 
 async def _validate(environment: Environment, config: RolloutConfig, graders: Graders, concurrency: int) -> _Report:
-    from envserver.workers.running.validation import ModelFreeServices, Validator
+    from envserver.workers.running.services import Services
+    from envserver.workers.running.validation import Validator, connect_for_validation
 
     this_task = asyncio.current_task()
     assert this_task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)  # so that sandboxes are removed
-    report, services = _Report(environment.size), ModelFreeServices(config, graders)
+    report, services = _Report(environment.size), Services(config, graders)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(services.close)
         stack.push_async_callback(environment.close)
-        await services.connect()
+        await connect_for_validation(services)
         await environment.start()
         await Validator(environment, services).check_all(concurrency, report.add)
     return report

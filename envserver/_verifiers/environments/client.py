@@ -8,11 +8,8 @@ from verifiers.clients import OpenAIChatCompletionsClient
 
 from envserver.protocol.output import Message
 from envserver.workers.errors import RolloutFault, TasksetError
-from envserver.workers.inference.calls import Generation, Tokens
+from envserver.workers.inference.calls import AGENT_OPTIONS, Generation, Tokens
 from envserver.workers.session.session import RolloutStopped, Session
-
-AGENT_OPTIONS = ("stop", "tool_choice", "parallel_tool_calls", "response_format")
-"""The sampling arguments that are the environment's to choose. The rest are the trainer's."""
 
 
 class SessionClient(OpenAIChatCompletionsClient):  # type: ignore[misc]

@@ -12,8 +12,8 @@ import verifiers as vf
 from verifiers.utils.async_utils import maybe_call_with_named_args
 from verifiers.v1.env import Env as SelfScoringEnv
 
-from envserver._verifiers.environments.client import AGENT_OPTIONS
 from envserver.workers.errors import ConfigError, ScoringError
+from envserver.workers.inference.calls import AGENT_OPTIONS
 from envserver.workers.user_code import Blame, explain
 
 log = structlog.get_logger()

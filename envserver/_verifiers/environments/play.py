@@ -53,7 +53,7 @@ class Play(Mapping[str, Any]):
         self._env, row = self._package.route(given | self._row)
         self._client, self.has_begun = SessionClient(episode.session), True
         self._playing = asyncio.create_task(self._play(row, episode.session.model))
-        episode._on_close.push_async_callback(self._close)
+        episode.on_close(self._close)
         await asyncio.shield(self._playing)
 
     async def finish(self, rollout: Rollout) -> None:

@@ -2,8 +2,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from envserver import Image, Task, User
-from envserver.workers.harnesses import episode
 from envserver.workers.harnesses.default import DefaultHarness
+from envserver.workers.running import opening
 from tests.support.rollouts import name_of
 from tests.support.tools import play, taskset
 
@@ -60,7 +60,7 @@ async def test_it_is_folded_into_a_users_opening():
 
 
 async def test_folding_warns_once():
-    episode._warn_of_folding.cache_clear()
+    opening.warn_of_folding.cache_clear()
     with capture_logs() as logs:
         await play(taskset(), harness=name_of(NoSystem))
         assert not [line for line in logs if "folded" in line["event"]]

@@ -190,7 +190,7 @@ def test_a_grader_that_died_while_idle_costs_no_call(play):
 
 
 def test_graders_that_die_as_they_start_fail_the_calls(play, monkeypatch):
-    monkeypatch.setattr("envserver.workers.scoring.grader_handle._run_grader", lambda *_: os._exit(1))
+    monkeypatch.setattr("envserver.workers.scoring.grader_process._run_grader", lambda *_: os._exit(1))
 
     async def scenario(grade):
         assert await outcomes(grade("quick"), grade("quick")) == [ScoringError] * 2

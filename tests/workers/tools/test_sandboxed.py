@@ -112,7 +112,7 @@ def file(tmp_path_factory):
 
 
 def test_a_runtime_is_lent_all_of_a_rollout_that_a_running_one_has():
-    kept = {"info", "stop_condition", "_runtime", "_services"}
+    kept = {"info", "stop_condition", "_owner", "_tree"}
     assert {field.name for field in dataclasses.fields(Rollout)} - kept == set(View.__struct_fields__)
 
 

@@ -1,0 +1,75 @@
+"""Turns a finished rollout into the `RolloutOutput` that a trainer gets, and that into bytes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from envserver.protocol.framing import encode
+from envserver.protocol.messages import MAX_RESULT_BYTES
+from envserver.protocol.output import RolloutError, RolloutOutput
+from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.errors import ResultTooLarge, RolloutFault, TasksetError
+from envserver.workers.serializable import to_serializable
+from envserver.workers.session.trace import Trace
+
+_LONGEST_MESSAGE = 8000
+SELF_CANCELLED = TasksetError("code in this rollout cancelled its own asyncio task")
+
+
+def write_trace(output: RolloutOutput, trace: Trace) -> None:
+    graph = trace.graph
+    output.prompt = graph.messages[: trace.prompt_length]
+    output.completion = graph.messages[trace.prompt_length :]
+    output.parents = graph.parents if graph.forked else None
+    output.branches = trace.branches
+    output.trajectory = trace.turns
+    output.policy_version = trace.oldest_version or 0
+    output.oai_tools = trace.tools
+    if len(trace.turns) > 1 and trace.branches:
+        output.metrics = {"forks": float(len(trace.branches) - 1), "drifts": float(trace.drifts)}
+
+
+def write_rollout(output: RolloutOutput, rollout: Rollout, state_columns: list[str]) -> None:
+    output.is_truncated = rollout.is_truncated
+    output.stop_condition = rollout.stop_condition
+    if rollout.info:
+        info = to_serializable(rollout.info)
+        output.info = info if isinstance(info, dict) else {"info": info}
+    if state_columns:
+        output.state = _columns(rollout.state, state_columns)
+
+
+def encode_outputs(outputs: list[RolloutOutput]) -> bytes:
+    """Encode a payload that a client can always read, changing `outputs` if that is needed."""
+    try:
+        payload = encode(outputs)
+    except (TypeError, ValueError, OverflowError, RecursionError):  # a harness or a tool put something odd in a message
+        for output in outputs:
+            for name in ("prompt", "completion", "oai_tools", "metrics", "stop_condition"):
+                setattr(output, name, to_serializable(getattr(output, name)))
+        payload = encode(outputs)
+    if len(payload) <= MAX_RESULT_BYTES:
+        return payload
+    fault = ResultTooLarge(f"the result is {len(payload) >> 20} MiB, and the limit is {MAX_RESULT_BYTES >> 20} MiB")
+    outputs[:] = [
+        RolloutOutput(
+            rollout_id=output.rollout_id,
+            group_id=output.group_id,
+            example_id=output.example_id,
+            task=output.task,
+            attempt=output.attempt,
+            errors=[as_error(fault, "delivery")],
+        )
+        for output in outputs
+    ]
+    return encode(outputs)
+
+
+def as_error(fault: RolloutFault, stage: str) -> RolloutError:
+    return RolloutError(fault.type_name, to_serializable(str(fault)[:_LONGEST_MESSAGE]), stage)
+
+
+def _columns(state: Any, names: list[str]) -> dict[str, Any]:
+    """Pick the named fields of the state. One that this rollout never set is None."""
+    if isinstance(state, Mapping):
+        return {name: to_serializable(state.get(name)) for name in names}
+    return {name: to_serializable(getattr(state, name, None)) for name in names}

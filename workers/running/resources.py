@@ -1,0 +1,234 @@
+"""The one owner of all that a rollout holds: its sessions, sandbox, proxy secret, tools, user and clean-up."""
+
+import asyncio
+import copy
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import structlog
+
+from envserver.protocol.output import Message
+from envserver.workers import user_code
+from envserver.workers.authoring.config import SideModel
+from envserver.workers.authoring.rollout import Answer, MessageTree, Rollout, set_owner, set_tree
+from envserver.workers.authoring.state import StateGuard
+from envserver.workers.authoring.taskset import Task
+from envserver.workers.errors import RolloutFault, TasksetError
+from envserver.workers.harnesses.episode import ProxyAccess
+from envserver.workers.inference.calls import ContextOverflow, Generation, Model
+from envserver.workers.running.environment import Environment
+from envserver.workers.running.opening import opening_messages, prompt_messages, without_system_prompt
+from envserver.workers.running.services import Services
+from envserver.workers.runtimes.base import Runtime, uninterrupted
+from envserver.workers.session.outcome import Outcome
+from envserver.workers.session.session import CallSettings, Session
+from envserver.workers.session.trace import Trace
+from envserver.workers.timing.time_limit import TimeLimit
+from envserver.workers.tools.conversation import Conversation
+from envserver.workers.tools.hosts import Call, Host, Visit
+from envserver.workers.tools.placement import Hosts
+from envserver.workers.tools.toolbox import Toolbox
+
+log = structlog.get_logger()
+
+
+class RolloutResources:
+    """One try of one rollout. `Episode` is its face to a harness, and `Rollout` its face to a taskset."""
+
+    session: Session
+    tools: Toolbox | None = None
+    _user: Conversation | None = None
+    _user_opening: Message | None = None
+    _access: ProxyAccess | None = None
+    _starting_runtime: asyncio.Task[Runtime] | None = None
+    _is_closed = False
+
+    def __init__(self, rollout_id: str, task: Task, environment: Environment, services: Services) -> None:
+        state: Any = environment.taskset.state() if environment.taskset.state else {}
+        info = copy.deepcopy(task.info) if task.info else {}
+        self.task = task
+        self.prompt = task.prompt
+        self.rollout: Rollout = Rollout(rollout_id, state=state, info=info, _owner=self)
+        self.outcome = Outcome(self.rollout, min(task.time_limit or math.inf, environment.timeout.rollout))
+        self.has_stops = bool(environment.stops)
+        self._environment = environment
+        self._services = services
+        self._closers: list[Callable[[], Awaitable[object]]] = []
+
+    def open_session(self, model: Model, settings: CallSettings) -> None:
+        self.session = Session(model, settings, self)
+
+    # What the life cycle calls.
+
+    async def set_up(self) -> None:
+        """Start the sandbox if it is sure to be needed, run the taskset's setup, and open the tools and the user."""
+        environment, hosts = self._environment, self._environment.hosts
+        # A tool that had to wait for the sandbox would time out, and that would be scored as the policy's failure.
+        tools_need_it = hosts and hosts.tools and (self.task.sandbox or environment.taskset.sandbox)
+        if environment.harness.uses_runtime or tools_need_it:
+            await self.runtime()
+        if environment.has_teardown:
+            teardown = partial(user_code.call, environment.taskset.teardown, self.task, self.rollout)
+            self._on_teardown("teardown", teardown)
+        if environment.has_setup:
+            await self.call_hook("setup", environment.taskset.setup, environment.timeout.setup)
+        if hosts:
+            await self._open_hosts(hosts)
+
+    async def call_hook(self, name: str, method: Callable[[Any, Rollout], Any], timeout: float) -> Any:
+        async with self._authors_code(name, timeout):
+            return await user_code.call(method, self.task, self.rollout)
+
+    async def close(self) -> None:
+        """Run the teardowns, latest first, and then destroy the sandbox. Cancelling the caller cuts neither short."""
+        try:
+            if self._closers or self._starting_runtime:  # most rollouts hold nothing
+                await uninterrupted(self._close_all())
+        finally:
+            self._is_closed = True
+
+    def release_rollout(self) -> None:
+        """Break the references back to this object, which would keep its tokens in memory until a collection."""
+        set_owner(self.rollout, None)
+        self.tools = self._user = None
+        del self.session
+
+    # What a harness calls, through `Episode`, and a taskset, through `Rollout`.
+
+    def opening_messages(self) -> list[Message]:
+        messages, environment = opening_messages(self.task, self._user_opening), self._environment
+        return messages if environment.harness.has_system_prompt else without_system_prompt(messages, environment.name)
+
+    async def runtime(self) -> Runtime:
+        if self._is_closed:
+            raise TasksetError("the runtime is gone, or out of this function's reach", retryable=False)
+        if self._starting_runtime is None:
+            sandbox = self._environment.sandbox_for(self.task)
+            self._starting_runtime = asyncio.create_task(self._environment.runtimes.acquire(sandbox))
+        if self._starting_runtime.done():
+            return self._starting_runtime.result()
+        with self.outcome.time_limit.stopped():
+            return await asyncio.shield(self._starting_runtime)
+
+    async def proxy(self) -> ProxyAccess:
+        runtime, proxy = await self.runtime(), self._services.proxy
+        url = self._access.url if self._access else await runtime.reach(await proxy.start())
+        if self._access is None:
+            self._access = ProxyAccess(url, proxy.admit(self.session))
+        return self._access
+
+    async def mcp_url(self) -> str | None:
+        if self.tools is None:
+            return None
+        from envserver.workers.tools.mcp_route import route
+
+        access = await self.proxy()
+        self._services.proxy.mount(access.secret, "/mcp", route(self.tools))
+        return f"{access.url}/mcp"
+
+    async def user_message(self) -> Message | None:
+        if self._user is None:
+            return None
+        self._user.hear([{"role": "assistant", "content": self.rollout.reply}])
+        try:
+            with self.outcome.time_limit.stopped():
+                return await self._user.next_message()
+        except ContextOverflow:  # the policy's own words filled it, so the rollout is scored
+            self.outcome.record_stop("context_length", truncated=True)
+            return None
+        except RolloutFault as fault:
+            self.outcome.fail(fault)
+            raise
+
+    async def ask(self, model: SideModel, messages: list[Message]) -> Answer:
+        with self.outcome.time_limit.stopped():
+            reply = await self._services.ask(model, messages, self.rollout.id)
+        usage = reply.usage
+        return Answer(reply.message["content"], reply.finish_reason, usage.prompt_tokens, usage.completion_tokens)
+
+    def on_close(self, close: Callable[[], Awaitable[object]]) -> None:
+        self._closers.append(close)
+
+    # What a session calls.
+
+    def show_messages(self, trace: Trace) -> None:
+        graph = trace.graph
+        self.rollout.messages = graph.conversation(trace.main) if graph.forked else graph.messages
+        if graph.forked:
+            set_tree(self.rollout, MessageTree(graph.messages, graph.parents))
+
+    def show_turn(self, trace: Trace, generation: Generation, new_input: int, *, is_main: bool) -> None:
+        rollout = self.rollout
+        rollout.turns += 1
+        rollout.input_tokens += new_input
+        rollout.output_tokens += generation.usage.completion_tokens
+        if is_main:
+            rollout.reply = generation.message["content"]
+        self.show_messages(trace)
+
+    async def stop_reason(self) -> str | None:
+        for stop in self._environment.stops:
+            if await self.call_hook(stop.name, stop.method, self._environment.timeout.score):
+                return stop.name
+        return None
+
+    @cached_property
+    def _state(self) -> StateGuard:
+        return StateGuard(self.rollout)
+
+    @asynccontextmanager
+    async def _authors_code(self, what: str, timeout: float) -> AsyncIterator[None]:
+        """Run a block as one update of the state, in which whatever goes wrong is the taskset's fault."""
+        limit = TimeLimit(timeout)
+        with user_code.Blame(TasksetError, what):
+            try:
+                async with self._state.update(), limit:
+                    yield
+            except TimeoutError:
+                if not limit.has_fired:
+                    raise
+                raise TasksetError(f"{what} did not finish in {timeout:g} s") from None
+
+    async def _open_hosts(self, hosts: Hosts) -> None:
+        if hosts.tools:
+            self.tools = Toolbox(self._state, self.outcome.fail)
+            for host, config in hosts.tools:
+                self.tools.add(host, await self._open_host(host), config.max_output)
+        if hosts.user:
+            call, model = await self._open_host(hosts.user), self._environment.taskset.config.user
+            self._user = Conversation(hosts.user, call, partial(self.ask, model), self._state)
+            messages = prompt_messages(self.task)
+            self._user.hear(messages)
+            if not messages or messages[-1].get("role") in ("system", "assistant"):
+                self._user_opening = await self._user.next_message()
+                if self._user_opening is None:
+                    raise TasksetError("the task has no prompt, and the user said nothing", retryable=False)
+
+    async def _open_host(self, host: Host) -> Call:
+        on_teardown = partial(self._on_teardown, f"{host.name}.teardown")
+        async with self._authors_code(f"{host.name}.setup_task", self._environment.timeout.setup):
+            return await host.open(Visit(self.task, self.rollout, self.on_close, on_teardown))
+
+    def _on_teardown(self, name: str, teardown: Callable[[], Awaitable[object]]) -> None:
+        async def run() -> None:
+            async with self._authors_code(name, self._environment.timeout.teardown):
+                await teardown()
+
+        self.on_close(run)
+
+    async def _close_all(self) -> None:
+        if self._access:
+            self._services.proxy.revoke(self._access.secret)
+        while self._closers:
+            try:
+                with user_code.Blame(TasksetError, "a clean-up"):
+                    await self._closers.pop()()
+            except RolloutFault as fault:  # the reward does not depend on it, and the others must still run
+                log.warning("a teardown failed", rollout=self.rollout.id, error=str(fault))
+        self._is_closed = True
+        starting = self._starting_runtime
+        if starting and not starting.cancel() and not starting.cancelled() and not starting.exception():
+            await self._environment.runtimes.release(starting.result())
