@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks import peer
 from benchmarks.job import Job, Report
 from benchmarks.processes import ROOT, ProcessTree, clean_environment
+from tests.released import install as release
 
 Command = Callable[[Job], list[str]]
 BATCH_TIMEOUT = 600
@@ -118,4 +119,26 @@ VERIFIERS = Contender(
     prepare=peer.install,
     environment=peer.environment,
 )
-CONTENDERS = {contender.name: contender for contender in (FLOOR, ENVSERVER, PLAIN, TOKENS, PROXY, ALIKE, VERIFIERS)}
+
+
+def _released(name: str, today: Contender) -> Contender:
+    """The same set-up on the released commit, with that commit's own benchmark tasksets and client."""
+
+    def on_release(command: Command) -> Command:
+        def translate(job: Job) -> list[str]:
+            program, *words = (word.replace(f"{ROOT}/", f"{release.install()}/source/") for word in command(job))
+            as_module = ["-m", "envserver"] if program.endswith("envserver") else []
+            return [str(release.install() / "bin/python"), *as_module, *words]
+
+        return translate
+
+    def environment(scratch: Path) -> dict[str, str]:
+        return clean_environment(scratch) | {"PYTHONPATH": str(release.install() / "source")}
+
+    return Contender(name, on_release(today.server), on_release(today.client), today.prepare, environment)
+
+
+RELEASED = _released("released", ENVSERVER)
+CONTENDERS = {
+    contender.name: contender for contender in (FLOOR, ENVSERVER, RELEASED, PLAIN, TOKENS, PROXY, ALIKE, VERIFIERS)
+}

@@ -60,6 +60,9 @@ class Branch(Struct, omit_defaults=True, gc=False):
         return f"Branch({len(self)} tokens, {self._loss_mask.count(1)} sampled)"
 
 
+# Workers build branches with these. They are not methods, since every method of `Branch` is public API.
+
+
 def branch_leads_to(branch: Branch, prompt_ids: bytes) -> bool:
     """Returns whether the prompt starts with all of the branch's tokens."""
     return prompt_ids.startswith(branch._token_ids)

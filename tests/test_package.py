@@ -11,6 +11,20 @@ import pytest
 import envserver
 from tests.support.sources import ROOT, foreign_private_uses, import_graph, modules, sources
 
+# Lowest first. "" is the loose modules. Folders of one layer do not import each other.
+WORKER_LAYERS = [
+    ("",),
+    ("timing",),
+    ("runtimes", "inference"),
+    ("authoring",),
+    ("data", "scoring", "session"),
+    ("proxy",),
+    ("tools",),
+    ("harnesses",),
+    ("running",),
+    ("process",),
+    ("__main__",),
+]
 # The `verifiers` package has no public way to do these things, which is one reason that its version is pinned.
 PRIVATE_IN_VERIFIERS = {"_call_group_reward_func", "_call_individual_reward_func", "_route_child_input", "_teardown"}
 
@@ -49,8 +63,7 @@ def test_imports_point_one_way(folder, allowed):
 
 
 def test_no_modules_import_each_other():
-    graph = {name: imported for name, imported in import_graph().items() if not name.startswith("envserver.workers.")}
-    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which lists the cycle
+    graphlib.TopologicalSorter(import_graph()).prepare()  # raises CycleError, which lists the cycle
 
 
 def test_no_folders_import_each_other():
@@ -64,12 +77,22 @@ def test_no_folders_import_each_other():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_imports_inside_workers_point_to_lower_layers():
+    def folder(module):
+        _, _, first, *rest = module.split(".")
+        return first if rest or first == "__main__" else ""
+
+    rank = {name: index for index, layer in enumerate(WORKER_LAYERS) for name in layer}
+    inside = {name for name in modules() if name.startswith("envserver.workers.")}
+    assert set(map(folder, inside)) == rank.keys()
+    crossing = [(a, b) for a in inside for b in import_graph()[a] & inside if folder(a) != folder(b)]
+    assert sorted((a, b) for a, b in crossing if rank[folder(a)] <= rank[folder(b)]) == []
+
+
 def test_no_module_uses_the_underscored_members_of_another():
     sample = "from a import _b\nclass C:\n def _d(self, e): return self._f, e._d, e._g, e.__doc__"
     assert sorted(foreign_private_uses(ast.parse(sample))) == [(1, "_b"), (3, "_g")]
-    trees = {name: tree for name, tree in modules().items() if not name.startswith("envserver.workers.")}
-    del trees["envserver._verifiers.environments.play"]
-    uses = [(module, *use) for module, tree in trees.items() for use in foreign_private_uses(tree)]
+    uses = [(module, *use) for module, tree in modules().items() for use in foreign_private_uses(tree)]
     assert [use for use in uses if use[2] not in PRIVATE_IN_VERIFIERS] == []
 
 

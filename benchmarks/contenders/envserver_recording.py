@@ -11,6 +11,8 @@ from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
+from envserver.workers.running.outputs import write_trace
+from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.session import CallSettings, Session
 from envserver.workers.session.trace import Trace
 

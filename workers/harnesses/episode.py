@@ -49,13 +49,15 @@ class Resources(Protocol):
 class Episode:
     """Gives a harness the task, the model, the tools, the user and the sandbox of one rollout."""
 
+    tools: Toolbox | None = None
+    """The taskset's tools and the harness's own, if there are any."""
+
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self.task = resources.task
         self.rollout = resources.rollout
         self.session = resources.session
         self.tools = resources.tools
-        """The taskset's tools and the harness's own, if there are any."""
 
     @property
     def messages(self) -> list[Message]:

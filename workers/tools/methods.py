@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
-import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -38,6 +37,8 @@ class _Untitled(GenerateJsonSchema):
 
 class Method:
     def __init__(self, name: str, function: Callable[..., Any], *, is_bound: bool) -> None:
+        import docstring_parser  # a taskset without tools never pays for it
+
         parameters = list(inspect.signature(function).parameters.values())[0 if is_bound else 1 :]
         doc = docstring_parser.parse(inspect.getdoc(function) or "")
         self._arguments = _arguments_model(function, parameters, {p.arg_name: p.description for p in doc.params})

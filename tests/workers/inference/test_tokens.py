@@ -84,7 +84,7 @@ async def test_an_engine_that_read_other_ids_than_it_was_sent_is_an_error(tmp_pa
 
 async def test_the_trainer_s_sampling_is_sent_in_full_and_overrides_the_agent_s():
     async def agent(session):
-        await session.complete([user("Hi")], options={"temperature": 0, "n": 3, "stop": "a", "tool_choice": "none"})
+        await session.complete([user("Hi")], options={"stop": "a", "tool_choice": "none"})
 
     with StandIn() as engine:
         await converse(agent, engine, sampling={"stop": "b", "extra_body": {"n": None, "top_k": -1, "cache_salt": "7"}})

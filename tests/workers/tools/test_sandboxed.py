@@ -112,8 +112,10 @@ def file(tmp_path_factory):
 
 
 def test_a_runtime_is_lent_all_of_a_rollout_that_a_running_one_has():
-    kept = {"info", "stop_condition", "_owner", "_tree"}
-    assert {field.name for field in dataclasses.fields(Rollout)} - kept == set(View.__struct_fields__)
+    kept = {"info", "stop_condition", "_owner"}
+    assert {field.name.replace("_tree", "tree") for field in dataclasses.fields(Rollout)} - kept == set(
+        View.__struct_fields__
+    )
 
 
 async def test_the_state_stays_whole_across_the_process_boundary(file, monkeypatch):
