@@ -46,6 +46,8 @@ class Sandbox(Options):
     """What can be reached: none, proxy (the worker's proxy and tools alone) or open."""
     isolated: bool = False
     """Refuse a runtime that does not keep commands away from the host."""
+    usual_capabilities: bool = False
+    """Give a container's root all of Docker's default capabilities, as sshd needs, not just those for apt and pip."""
 
 
 class RuntimeConfig(Sandbox):
