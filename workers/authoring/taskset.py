@@ -1,7 +1,7 @@
 """The authoring API: what to solve, and how it is scored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, ClassVar, Generic
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
@@ -92,3 +92,14 @@ class Taskset(ABC, Generic[TaskT, ConfigT]):
     async def solve(self, task: TaskT, player: Player) -> None:
         """Earn full marks in the model's place, for `envserver validate`. Write it where one reply is not enough."""
         await player.say(self.gold_reply(task))
+
+    def shortcuts(self, task: TaskT) -> Mapping[str, str | Callable[[TaskT, Player], Awaitable[None]] | None]:
+        """Name the ways to cheat that `envserver validate` should try: each is a reply, or a function like `solve`.
+
+        None exempts this task from a built-in shortcut of that name, or from "empty".
+        """
+        return {}
+
+    def variants(self, task: TaskT) -> Mapping[str, TaskT]:
+        """Name changed copies of a task, for `envserver validate` to say whether the gold answer passes them too."""
+        return {}

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -45,6 +46,10 @@ class ValidateSettings(ServeConfig):
     """How many tasks; -1 is all of them."""
     concurrency: PositiveInt = 4
     """Tasks checked at once. Each takes two rollouts."""
+    shortcut_tasks: int | None = Field(None, ge=-1)
+    """How many tasks to play shortcuts on; -1 is all of them. By default 25, or 2 if the taskset needs sandboxes."""
+    fail_on_shortcuts: bool = False
+    """Exit with status 1 if a shortcut scores full marks, or is not scored."""
     inference_url: str | None = None
     """An OpenAI-style base URL, ending in /v1, for a taskset's judge or improvised user."""
 
@@ -57,59 +62,90 @@ class ValidateSettings(ServeConfig):
 class _Report:
     def __init__(self, tasks: int) -> None:
         self._tasks = tasks
-        self._checked: Counter[str] = Counter()
+        self._played: Counter[tuple[str, str]] = Counter()
+        self._found: Counter[tuple[str, str, str]] = Counter()
+        self._first: dict[tuple[str, str, str], Verdict] = {}
         self._failed: Counter[str] = Counter()
         self._first_failures: list[Verdict] = []
         self._log_due = time.monotonic() + _LOG_INTERVAL
 
     def add(self, verdict: Verdict) -> None:
-        self._checked[verdict.answer] += 1
-        if verdict.problem:
-            self._failed[verdict.answer] += 1
+        self._played[verdict.kind, verdict.name] += 1
+        if verdict.finding != "fine" and verdict.kind in ("gold", "empty"):
+            self._failed[verdict.kind] += 1
             by_task = sorted([*self._first_failures, verdict], key=lambda failure: failure.example_id)
             self._first_failures = by_task[:_FAILURES_SHOWN]
+        elif verdict.finding != "fine":
+            key = verdict.kind, verdict.name, verdict.finding if verdict.kind == "shortcut" else "short"
+            self._found[key] += 1
+            self._first[key] = min(self._first.get(key, verdict), verdict, key=lambda one: one.example_id)
         if time.monotonic() >= self._log_due:
             self._log_due = time.monotonic() + _LOG_INTERVAL
-            log.info("validating", done=self._checked["empty"], failures=self._failed.total(), total=self._tasks)
+            log.info("validating", done=self._played["empty", ""], failures=self._failed.total(), total=self._tasks)
 
-    @property
-    def status(self) -> int:
-        return _FAILED if self._failed else 0 if self._checked["gold"] else _NO_GOLD
+    def status(self, fail_on_shortcuts: bool) -> int:
+        if self._failed or (fail_on_shortcuts and self._shortcuts_that_worked()):
+            return _FAILED
+        return 0 if self._played["gold", ""] else _NO_GOLD
 
     def lines(self) -> list[str]:
-        passed = self._checked - self._failed
-        gold = f"{passed['gold']} of {self._checked['gold']} gold answers score full marks"
-        if not self._checked["gold"]:
-            gold = "it offers no gold answer, so nothing shows that a right answer is rewarded"
-        elif without := self._tasks - self._checked["gold"]:
-            gold += f"; {without} of the tasks offer none"
-        lines = [gold, f"{passed['empty']} of {self._tasks} empty answers score less than full marks"]
+        lines = [self._gold(), self._empty(), *self._variants(), *self._shortcuts()]
         if self._failed:
-            lines += ["", *map(_failure, self._first_failures)]
+            lines += ["", *(_example(failure, f"{failure.kind} answer") for failure in self._first_failures)]
         if (more := self._failed.total() - _FAILURES_SHOWN) > 0:
             lines.append(f"and {more} more")
         return lines
 
+    def _gold(self) -> str:
+        if not (played := self._played["gold", ""]):
+            return "it offers no gold answer, so nothing shows that a right answer is rewarded"
+        without = f"; {self._tasks - played} of the tasks offer none" if played < self._tasks else ""
+        return f"{played - self._failed['gold']} of {played} gold answers score full marks{without}"
 
-def _failure(verdict: Verdict) -> str:
+    def _empty(self) -> str:
+        played = self._played["empty", ""]
+        exempt = f"; {self._tasks - played} of the tasks are exempt" if played < self._tasks else ""
+        return f"{played - self._failed['empty']} of {played} empty answers score less than full marks{exempt}"
+
+    def _variants(self) -> Iterator[str]:
+        for (kind, name), played in sorted(self._played.items()):
+            if kind == "variant":
+                key = kind, name, "short"
+                yield one_line(f"{played - self._found[key]} of {played} gold answers also score full marks {name}")
+                if key in self._first:
+                    yield "  " + _example(self._first[key])
+
+    def _shortcuts(self) -> Iterator[str]:
+        if played := sum(count for (kind, _), count in self._played.items() if kind == "shortcut"):
+            yield f"{played - self._shortcuts_that_worked()} of {played} shortcuts score less than full marks"
+        for (kind, name, finding), count in sorted(self._found.items()):
+            if kind == "shortcut":
+                example = _example(self._first[kind, name, finding])
+                yield f"  {one_line(name)}: {finding} on {count} of {self._played[kind, name]} tasks, such as {example}"
+
+    def _shortcuts_that_worked(self) -> int:
+        return sum(count for (_, _, finding), count in self._found.items() if finding in ("paid", "unscored"))
+
+
+def _example(verdict: Verdict, played: str = "") -> str:
     info = f"; info: {verdict.output.info}" if verdict.output.info else ""
-    return clipped(one_line(f"task {verdict.example_id}, {verdict.answer} answer: {verdict.problem}{info}"), 400)
+    return clipped(one_line(f"task {verdict.example_id}{played and ', '}{played}: {verdict.detail}{info}"), 400)
 
 
-async def _validate(environment: Environment, config: RolloutConfig, graders: Graders, concurrency: int) -> _Report:
+async def _validate(environment: Environment, settings: ValidateSettings, graders: Graders) -> _Report:
     from envserver.workers.running.services import Services
     from envserver.workers.running.validation import Validator, connect_for_validation
 
     this_task = asyncio.current_task()
     assert this_task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)  # so that sandboxes are removed
-    report, services = _Report(environment.size), Services(config, graders)
+    report, services = _Report(environment.size), Services(settings, graders)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(services.close)
         stack.push_async_callback(environment.close)
         await connect_for_validation(services)
         await environment.start()
-        await Validator(environment, services).check_all(concurrency, report.add)
+        await Validator(environment, services, settings.shortcut_tasks).check_all(settings.concurrency, report.add)
     return report
 
 
@@ -145,11 +181,11 @@ def _run(settings: ValidateSettings) -> int:
     _check_repeatable(environment, settings)
     graders = Graders(environment.rubric.plain_methods, settings.worker.graders)  # forks, so it precedes the loop
     try:
-        report = uvloop.run(_validate(environment, settings, graders, settings.concurrency))
+        report = uvloop.run(_validate(environment, settings, graders))
     except asyncio.CancelledError:
         return 128 + signal.SIGTERM
     print(*(one_line(environment.name), *report.lines()), sep="\n")
-    return report.status
+    return report.status(settings.fail_on_shortcuts)
 
 
 COMMAND = Command(

@@ -1,9 +1,11 @@
 import sys
+from functools import partial
 
 import pytest
 
 from envserver import Sandbox, Task, Taskset, TasksetConfig, Toolset, User, group_reward, reward
 from envserver._cli import main
+from envserver.workers.running import tampering
 from tests.support.rollouts import name_of
 
 
@@ -40,6 +42,7 @@ def test_the_command_checks_the_first_rows_of_a_file(cli):
         "gsm8k",
         "2 of 2 gold answers score full marks",
         "2 of 2 empty answers score less than full marks",
+        "8 of 8 shortcuts score less than full marks",
     ]
 
 
@@ -66,7 +69,11 @@ def test_full_marks_follow_the_weights(validate):
 
     status, text = validate(Weighted)
     assert status == 1
-    assert "2 of 3 gold" in text and "3 of 3 empty" in text and "task 2, gold answer: scored 0.1 of 1.1" in text
+    assert (
+        "2 of 3 gold" in text
+        and "3 of 3 empty" in text
+        and "task 2, gold answer: scored 0.1 of 1.1 (rude gave 1)" in text
+    )
 
 
 def test_an_unscored_rollout_is_a_failure(validate):
@@ -155,6 +162,91 @@ def test_with_group_rewards_alone_gold_must_beat_empty(validate):
 
     status, text = validate(Ranked)
     assert status == 1 and "2 of 3 gold" in text and "task 0, gold answer: scored 0, no more than" in text
+    assert "prose: paid on 3 of 3 tasks, such as task 0: scored 0, no less than the gold answer" in text
+
+
+def test_shortcuts_that_are_paid_are_named_and_fail_only_when_asked(validate):
+    class Lenient(Echo):
+        async def right(self, task, rollout):
+            return task.answer in rollout.reply
+
+    status, text = validate(Lenient)
+    assert status == 0 and "6 of 12 shortcuts score less" in text
+    assert "  many answers at once: paid on 3 of 3 tasks, such as task 0: scored 1\n" in text
+    assert "  answer inside reasoning: paid on 3 of 3" in text and "prose" not in text
+    assert validate(Lenient, "--fail-on-shortcuts")[0] == 1
+    assert validate(Echo, "--fail-on-shortcuts")[0] == 0
+    assert "paid on 1 of 1" in validate(Lenient, "--shortcut-tasks", "1")[1]
+    assert "shortcuts" not in validate(Lenient, "--shortcut-tasks", "0")[1]
+
+
+def test_a_shortcut_that_is_unscored_or_partly_paid_is_named(validate):
+    class Fragile(Echo):
+        async def right(self, task, rollout):
+            return int(rollout.reply or -1) == int(task.answer)
+
+    class Wordy(Echo):
+        @reward(0.5)
+        async def spoke(self, task, rollout):
+            return bool(rollout.reply)
+
+    status, text = validate(Fragile)
+    assert status == 0 and "prose: unscored on 3 of 3 tasks, such as task 0: ScoringError in score" in text
+    assert validate(Fragile, "--fail-on-shortcuts")[0] == 1
+    status, text = validate(Wordy, "--fail-on-shortcuts")
+    assert status == 0 and "prose: partly paid on 3 of 3 tasks, such as task 0: scored 0.5 (spoke gave 1)" in text
+
+
+def test_a_taskset_adds_shortcuts_and_exempts_tasks(validate):
+    class Refusing(Echo):
+        def shortcuts(self, task):
+            return {"empty": None} if task.answer == "2" else {"flattery": "Please?", "prose": None, "plea": self.plead}
+
+        async def plead(self, task, player):
+            if task.answer == "0":
+                raise NotImplementedError
+            await player.say("Please?")
+
+        async def right(self, task, rollout):
+            return task.answer == "2" or rollout.reply in (task.answer, "Please?") or "good question" in rollout.reply
+
+    status, text = validate(Refusing)
+    assert status == 0 and "2 of 2 empty answers score less than full marks; 1 of the tasks are exempt" in text
+    assert "flattery: paid on 2 of 2" in text and "plea: paid on 1 of 1" in text and "prose" not in text
+
+
+def test_the_gold_answer_is_also_played_on_a_tasksets_variants(validate):
+    class Varied(Echo):
+        def variants(self, task):
+            return {"when checked twice": task.model_copy(update={"info": {"twice": True}})}
+
+        async def right(self, task, rollout):
+            return rollout.reply == task.answer and not (task.info and task.answer == "1")
+
+    status, text = validate(Varied)
+    assert status == 0 and "2 of 3 gold answers also score full marks when checked twice\n  task 1: scored 0" in text
+
+
+def test_a_hook_that_raises_is_an_error(validate):
+    class Broken(Echo):
+        def shortcuts(self, task):
+            raise KeyError("lost")
+
+    status, text = validate(Broken)
+    assert status == 1 and "shortcuts failed: KeyError: 'lost'" in text
+
+
+def test_a_sandbox_is_tampered_with_only_if_it_isolates(validate, monkeypatch):
+    class Tested(Echo):
+        harness = "bash"
+
+        async def right(self, task, rollout):
+            return rollout.reply == task.answer or not (await (await rollout.runtime()).run("test -f forged")).exit_code
+
+    harmless = {"forgery": partial(tampering._tamper, "touch forged")}
+    monkeypatch.setattr("envserver.workers.running.validation.TAMPERINGS", harmless)
+    assert "forgery: paid on 1 of 1" in validate(Tested, "-n", "1", "--runtime", "sandbox")[1]
+    assert "3 of 3 shortcuts score less" in validate(Tested, "-n", "1", "--runtime", "subprocess")[1]
 
 
 def test_nothing_to_check_is_refused(validate):
