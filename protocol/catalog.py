@@ -11,6 +11,10 @@ class TasksetInfo(Struct, frozen=True):
     runtime: str
     fingerprint: str
     """A digest of its tasks. Every worker of a pool has the same."""
+    code: str = ""
+    """A digest of the code that scores it, which each of its results repeats."""
+    needs: tuple[str, ...] = ()
+    """The features that a client must know, to read its results correctly."""
 
 
 class Endpoint(Struct, frozen=True):

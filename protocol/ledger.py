@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from envserver.protocol import features
 from envserver.protocol import messages as wire
 from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.framing import Letter
@@ -57,7 +58,7 @@ class Ledger:
         return letters
 
     def submit(self, run: wire.Run, payload: bytes, recipient: Recipient, timeout: float | None = None) -> None:
-        run.id = self._next_id
+        run.id, run.reads = self._next_id, features.READ
         self._next_id += 1
         self._open[run.id] = _Open(run, payload, recipient)
         self._outbox.append((run, payload))

@@ -43,6 +43,8 @@ class ServerInfo(Struct, frozen=True):
     endpoint: Endpoint
     max_in_flight: int
     """Most rollouts that one client may have open."""
+    features: tuple[str, ...] = ()
+    """What it can do beyond the first release."""
 
 
 def digest(config: str) -> str:
@@ -93,6 +95,8 @@ class Run(WireMessage):
     """The payload carries the task, and `example_id` only labels it."""
     fingerprint: _Name | None = None
     """The taskset's fingerprint as the client knows it. After a restart, the same id may name another example."""
+    reads: tuple[_Name, ...] = ()
+    """The features of results that the client knows. Every request says so, since a restarted broker remembers none."""
 
     def blank_outputs(self, attempt: int) -> list[RolloutOutput]:
         return [
@@ -264,6 +268,8 @@ class Beat(WireMessage):
     epoch: _Id
     last_ticket: _Id
     policy: PolicyState = PolicyState()
+    models: dict[str, PolicyState] = {}
+    """The models whose state is not `policy`. Its revision counts their changes too."""
 
 
 class Assign(WireMessage):
@@ -275,6 +281,8 @@ class Assign(WireMessage):
     attempt: int
     run: Run
     policy: PolicyState = PolicyState()
+    models: dict[str, PolicyState] = {}
+    """As in `Beat`, but left out once the worker has reported that it obeys this revision."""
 
 
 class Abort(WireMessage):

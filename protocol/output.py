@@ -150,6 +150,8 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     """The state columns that the request named."""
     oai_tools: list[dict[str, Any]] | None = None
     errors: list[RolloutError] = []
+    code: str = ""
+    """A digest of the code that scored it: the taskset's and the harness's files, and envserver's version."""
 
     @property
     def error(self) -> RolloutError | None:

@@ -2,7 +2,9 @@
 
 from envserver._broker.config import BrokerOptions
 from envserver._broker.state import BrokerState, ClientState, ToClient
+from envserver.protocol import features
 from envserver.protocol import messages as wire
+from envserver.protocol.errors import RequestError
 
 
 class ClientHandler:
@@ -33,7 +35,7 @@ class ClientHandler:
         state = self._state
         if run.id in client.jobs:
             return
-        if error := wire.size_refusal(payload) or (state.info and wire.run_refusal(state.info, run)):
+        if error := wire.size_refusal(payload) or (state.info and _refusal(state.info, run)):
             state.commands.append(ToClient(client.peer, wire.Refused(error.code, error.message, run.id)))
             return
         room, limit = self._room(client)
@@ -73,3 +75,9 @@ class ClientHandler:
         state.mark += 1
         pong = wire.Pong(state.epoch, state.mark, state.capacity, missing, state.policy.version)
         state.commands.append(ToClient(client.peer, pong))
+
+
+def _refusal(info: wire.ServerInfo, run: wire.Run) -> RequestError | None:
+    return wire.run_refusal(info, run) or features.client_refusal(
+        run.taskset, info.tasksets[run.taskset].needs, run.reads
+    )

@@ -1,8 +1,11 @@
 """Handles workers' messages (joining, results, heartbeats), and requeues the jobs of a worker that dies."""
 
+from msgspec.structs import replace
+
 from envserver._broker.config import ServeConfig
 from envserver._broker.state import BrokerState, Evict, ToWorker, Worker
 from envserver._broker.tally import Tally
+from envserver.protocol import features
 from envserver.protocol import messages as wire
 from envserver.protocol.catalog import Catalog
 from envserver.protocol.output import RolloutError
@@ -93,7 +96,9 @@ class WorkerHandler:
         else:
             self._code = catalog.code
             most = self._config.broker.max_in_flight
-            state.info = state.info or wire.ServerInfo(wire.VERSION, catalog.tasksets, catalog.endpoint, most)
+            state.info = state.info or wire.ServerInfo(
+                wire.VERSION, catalog.tasksets, catalog.endpoint, most, features.OFFERED
+            )
             state.workers[peer] = Worker(peer, join.capacity)
             self._send(peer, state.beat())
 
@@ -120,7 +125,7 @@ class WorkerHandler:
 def _difference(pool: wire.ServerInfo, offered: Catalog) -> str | None:
     for name in pool.tasksets | offered.tasksets:
         ours, theirs = pool.tasksets.get(name), offered.tasksets.get(name)
-        if ours != theirs:
+        if not ours or not theirs or ours != replace(theirs, code=ours.code):  # the code has a message of its own
             sizes = f"{theirs.size if theirs else 0} against {ours.size if ours else 0}"
             return (
                 f"this worker's tasks for {name} differ from the pool's ({sizes}); "

@@ -46,6 +46,13 @@ def test_info(client):
     assert (info.version, info.endpoint.model, info.endpoint.token_ids) == (1, "stand-in", True)
 
 
+def test_every_result_says_which_code_scored_it(client):
+    info = client.info()
+    assert "code" in info.features
+    for name, taskset in info.tasksets.items():
+        assert {output.code for output in client.rollouts([0], n=2, taskset=name)} == {taskset.code} != {""}
+
+
 def test_every_token_and_logprob_is_the_engines(client, engine):
     outputs = list(client.rollouts(numpy.arange(100), n=4, taskset="echo"))
     assert_each_once(outputs, range(100), n=4)

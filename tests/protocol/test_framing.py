@@ -56,7 +56,7 @@ def test_a_field_of_the_wrong_type_is_refused_by_name(field, value):
         assert error.code == "malformed"
         assert field in error.message
     else:
-        assert getattr(run, field) == value
+        assert getattr(run, field) == (tuple(value) if field == "reads" else value)
 
 
 @given(st.lists(st.binary(), max_size=4))

@@ -26,7 +26,7 @@ from envserver.workers.inference.calls import (
 from envserver.workers.inference.chat import ChatRoute, UntrainedRoute
 from envserver.workers.inference.counting import Counter
 from envserver.workers.inference.discovery import GREETING, Prober
-from envserver.workers.inference.gate import PolicyGate
+from envserver.workers.inference.gate import PolicyGate, PolicyGates
 from envserver.workers.inference.http import Http, HttpFailure, bearer
 from envserver.workers.inference.replicas import Replica, Replicas
 from envserver.workers.inference.versions import for_version
@@ -39,6 +39,7 @@ class _Call:
 
     request: ModelRequest
     limit: TimeLimit
+    gate: PolicyGate
     has_failed: bool = False
     waiting_since: float | None = None
     """While its limit is stopped, between tries."""
@@ -66,7 +67,7 @@ class Inference:
         self.renders = config.inference.client == "tokens"
         self._prober = Prober(config, http, self._headers)
         self._timeout = config.timeout.model_call
-        self.gate = PolicyGate()
+        self.gates = PolicyGates()
         self.replicas = Replicas(config.inference_urls, self._is_up, config.inference.outage_wait)
 
     async def connect(self, known: Endpoint | None = None) -> None:
@@ -87,7 +88,7 @@ class Inference:
     async def generate(self, request: ModelRequest, limit: TimeLimit) -> Generation:
         if self.renders and request.prompt_ids is None:
             request = await self.prepare(request)
-        call = _Call(request, limit)
+        call = _Call(request, limit, self.gates.of(request.model))
         try:
             return await self._config.retries.model.run(lambda: self._try(call))
         finally:
@@ -101,7 +102,7 @@ class Inference:
         """Make one try. An abort that a weight update explains, or that brought tokens, uses up no retry."""
         while True:
             replica = await self._wait_for_replica(call)
-            policy, began = self.gate.policy, time.monotonic()
+            policy, began = call.gate.policy, time.monotonic()
             try:
                 return await self._attempt(call, replica)
             except Exception as error:
@@ -111,22 +112,22 @@ class Inference:
                 call.has_failed = True
                 if isinstance(error, AbortedMidway):
                     call.begun = error.begun
-                elif not isinstance(error, Aborted) or self.gate.policy is policy:
+                elif not isinstance(error, Aborted) or call.gate.policy is policy:
                     raise
 
     async def _wait_for_replica(self, call: _Call) -> Replica:
         """Wait out any pause or outage. When this returns, the gate is open."""
         request = call.request
         replica = self.replicas.choose(request.session_id)
-        while self.gate.policy.paused or replica.down or (replica.watch and call.has_failed):
+        while call.gate.policy.paused or replica.down or (replica.watch and call.has_failed):
             call.start_waiting()
-            await self.gate.resumed()
+            await call.gate.resumed()
             replica = await self.replicas.settled(request.session_id)
-            if not self.gate.policy.paused:
+            if not call.gate.policy.paused:
                 break
         call.end_waiting()
         if request.max_staleness is not None:
-            current = self.gate.policy.version
+            current = call.gate.policy.version
             seen = [request.oldest_version, *(span[0] for span in (call.begun.versions if call.begun else ()))]
             oldest = min((version for version in seen if version is not None), default=current)
             if message := staleness_message(oldest, current, request.max_staleness):
@@ -134,16 +135,16 @@ class Inference:
         return replica
 
     async def _attempt(self, call: _Call, replica: Replica) -> Generation:
-        request, policy = call.request, self.gate.policy
+        request, policy = call.request, call.gate.policy
         if policy.revision and self.endpoint.token_ids:
             request = replace(request, sampling=for_version(request.sampling, policy, self.endpoint))
         attempt = Attempt(request, policy.version, replica.labels, call.begun)
         route = self._route if request.trained else self._untrained_route
-        key = self.gate.enter(call.limit)
+        key = call.gate.enter(call.limit)
         try:
             response = await self._fit_and_send(route, attempt, replica)
         finally:
-            self.gate.leave(key)
+            call.gate.leave(key)
         return await route.read(response, attempt)
 
     async def _fit_and_send(self, route: Route, attempt: Attempt, replica: Replica) -> bytes:

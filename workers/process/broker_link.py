@@ -46,7 +46,7 @@ class BrokerLink:
         self._config_digest = config_digest
         self._parent = parent
         self._options = services.config.worker
-        self._gate = services.inference.gate
+        self._gates = services.inference.gates
         self._meter = VitalsMeter()
         self._gc_timer = GcTimer()
         self._loop = asyncio.get_running_loop()
@@ -65,7 +65,7 @@ class BrokerLink:
         )
         self._parent.on_cut = lambda: self._loop.call_soon_threadsafe(self._stop)
         self._loop.add_signal_handler(signal.SIGTERM, self._leave, "it was asked to")
-        self._services.inference.replicas.on_change = self._gate.on_drained = self._pulse
+        self._services.inference.replicas.on_change = self._gates.on_drained = self._pulse
         chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._meter.watch_loop())]
         try:
             await self._stopped
@@ -80,13 +80,13 @@ class BrokerLink:
     def _receive(self, message: wire.ToWorker, payload: bytes) -> None:
         match message:
             case wire.Assign() if message.epoch == self._epoch and message.ticket not in self._jobs:
-                self._obey(message.policy)
+                self._obey(message)
                 self._jobs[message.ticket] = self._loop.create_task(self._work(message, payload))
             case wire.Abort() if message.epoch == self._epoch:
                 self._abort(message.tickets)
             case wire.Beat() if message.epoch == self._epoch:
                 self._seen = message.last_ticket
-                self._obey(message.policy)
+                self._obey(message)
                 if not self._joined:
                     self._joined = True
                     self._parent.report_ready()
@@ -97,9 +97,9 @@ class BrokerLink:
             case wire.Refused():
                 self._stop(RequestError(message.code, message.message))
 
-    def _obey(self, policy: PolicyState) -> None:
-        if policy.revision > self._gate.policy.revision:
-            self._gate.obey(policy)
+    def _obey(self, message: wire.Assign | wire.Beat) -> None:
+        if message.policy.revision > self._gates.revision:
+            self._gates.obey(message.policy, message.models)
             self._loop.call_soon(self._pulse)  # the trainer is waiting to hear it
 
     def _join(self, epoch: int) -> None:
@@ -109,7 +109,7 @@ class BrokerLink:
         if epoch != self._epoch:
             self._abort(list(self._jobs))
             self._epoch, self._seen = epoch, 0
-            self._gate.obey(PolicyState())
+            self._gates.obey(PolicyState(), {})
         tasksets = {name: environment.info for name, environment in self._environments.items()}
         code = wire.digest("".join(environment.code for environment in self._environments.values()))
         catalog = Catalog(tasksets, self._services.inference.endpoint, code)
@@ -145,7 +145,11 @@ class BrokerLink:
                 raise RequestError("malformed", "a request carries a task if, and only if, it is marked inline")
         except RequestError as error:
             return run.failed_outputs(assign.attempt, RolloutError("InvalidRequest", error.message, "request"))
-        return await run_job(Job(run, spec, assign.attempt, self._environments[run.taskset], self._services))
+        environment = self._environments[run.taskset]
+        outputs = await run_job(Job(run, spec, assign.attempt, environment, self._services))
+        for output in outputs:
+            output.code = environment.code
+        return outputs
 
     def _abort(self, tickets: list[int]) -> None:
         for ticket in tickets:
@@ -165,16 +169,16 @@ class BrokerLink:
         self._stop()
 
     def _pulse(self) -> None:
-        vitals, gate = self._meter.read(), self._gate
+        vitals, calls = self._meter.read(), self._gates.calls_open()
         most_memory = self._options.max_memory_mb
         # A worker that has done nothing yet stays, or too low a limit would keep all work from starting.
         if most_memory and vitals.memory_mb > most_memory and self._has_served:
             self._leave(f"it uses {vitals.memory_mb:.0f} MB")
         if user_code.longest_stuck() > _STUCK_THREAD_LIMIT:
             self._leave("a thread of a taskset's code cannot be stopped")
-        vitals.model_calls, vitals.leaving = gate.calls_open, self._leaving
+        vitals.model_calls, vitals.leaving = sum(calls.values()), self._leaving
         vitals.paused = self._services.inference.replicas.holding
-        self._dialer.send(wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, gate.policy.revision))
+        self._dialer.send(wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, self._gates.revision))
 
     def _leave(self, reason: str) -> None:
         if not self._leaving:

@@ -124,7 +124,7 @@ class Environment:
     @property
     def info(self) -> TasksetInfo:
         groups = self.rubric.scores_groups
-        return TasksetInfo(self.size, groups, self._harness_name, self.runtimes.name, self._fingerprint)
+        return TasksetInfo(self.size, groups, self._harness_name, self.runtimes.name, self._fingerprint, self.code)
 
     async def start(self) -> None:
         await self.harness.prepare()

@@ -123,6 +123,19 @@ def test_refusals_name_the_cause(request_, code, named):
     assert named in refused.message.message
 
 
+def test_a_client_that_would_misread_a_taskset_is_refused_that_taskset_alone():
+    broker = Broker()
+    broker.join(
+        4, replace(CATALOG, tasksets=CATALOG.tasksets | {"b": replace(CATALOG.tasksets["b"], needs=("agents",))})
+    )
+    broker.ask(taskset="b")
+    [refused] = broker.sent(wire.Refused | wire.Assign)
+    assert refused.message.code == "client_too_old" and "'agents'" in refused.message.message
+    broker.ask(taskset="a")
+    broker.ask(taskset="b", reads=("agents", "a later one"))
+    assert len(broker.sent(wire.Assign)) == 2
+
+
 def test_admission_is_bounded_and_asks_again_when_there_is_room():
     broker = Broker(1, max_in_flight=3)
     broker.ask(10)
@@ -226,9 +239,13 @@ def test_a_worker_with_other_tasks_or_settings_is_refused():
     broker = Broker(1)
     other = CATALOG.tasksets | {"b": replace(CATALOG.tasksets["b"], fingerprint="other")}
     broker.join(1, replace(CATALOG, tasksets=other))
-    broker.join(1, replace(CATALOG, code="edited"))
+    broker.join(
+        1, replace(CATALOG, tasksets=CATALOG.tasksets | {"b": replace(other["a"], fingerprint="b", code="x")}, code="x")
+    )
     broker.join(1, digest="old")
-    assert [command.message.code for command in broker.sent()] == ["tasks_differ", "tasks_differ", "stale_config"]
+    refusals = [command.message for command in broker.sent()]
+    assert [refusal.code for refusal in refusals] == ["tasks_differ", "tasks_differ", "stale_config"]
+    assert "code differs" in refusals[1].message
     assert list(broker.state.workers) == [b"w0"]
 
 

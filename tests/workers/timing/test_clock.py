@@ -93,7 +93,7 @@ async def play(threads, pauses, outages, seconds):
     config = RolloutConfig.parse({"inference_url": "http://127.0.0.1:1", "retries": {"model": {"max_retries": 50}}})
     world, owner = World(outages), Owner(seconds)
     inference = Inference(config, world)
-    world.gate = inference.gate
+    world.gate = inference.gates.of("model")
     await inference.connect(Endpoint("model", token_ids=False))
     session = Session(inference, CallSettings("model", Sampling(), "0", config.limits), owner)
 
