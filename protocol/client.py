@@ -12,13 +12,14 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, Generic, Self, TypeVar
 
 from envserver.protocol import messages as wire
-from envserver.protocol.batches import AsyncBatches, BatchBuilder, Batches, StartBatches
+from envserver.protocol.batch_builder import BatchBuilder
+from envserver.protocol.batches import AsyncBatches, Batches, StartBatches
 from envserver.protocol.connection import Connection
 from envserver.protocol.dialer import normalize
 from envserver.protocol.errors import RequestError
 from envserver.protocol.keys import KeyFile
 from envserver.protocol.ledger import Ledger, OnAnswer, Query
-from envserver.protocol.mix import Mix
+from envserver.protocol.mix import Mix, not_weights, read_position
 from envserver.protocol.output import RolloutOutput
 from envserver.protocol.status import Status
 from envserver.protocol.stream import Example, Order, Stream, convert
@@ -99,6 +100,7 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
         n: int,
         in_flight: int | None = None,
         drop_uniform: bool = False,
+        window: int | None = None,
         seed: int = 0,
         position: Mapping[str, Any] | None = None,
         model: str | None = None,
@@ -111,24 +113,23 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
 
         `in_flight` groups, by default twice `size`, are kept going, and stragglers count towards a later batch. Groups
         hold scored rollouts only. One that failures leave with fewer than two is dropped and replaced, and so, with
-        `drop_uniform`, is one whose rewards are all equal. `position` is what an earlier stream's `position()` gave.
+        `drop_uniform`, is one whose rewards are all equal. With `window`, a finished group waits while one that
+        started more than that many groups before it is running. `position` is what an earlier `position()` gave.
         """
         size, n = operator.index(size), operator.index(n)
+        if window is not None and operator.index(window) < 0:
+            raise RequestError("invalid", "window must be 0 or more")
         if not isinstance(weights, Mapping | None):
-            raise RequestError(
-                "invalid", f"weights maps tasksets to their shares, as in {{'gsm8k': 1}}, not {weights!r}"
-            )
+            raise not_weights(weights)
         if size < 1 or (drop_uniform and n < 2):
             raise RequestError("invalid", "size must be at least 1, and drop_uniform needs n of at least 2")
         limits = timeout, n * (2 * size if in_flight is None else in_flight), max_staleness
 
         def start(info: wire.ServerInfo, wake: Callable[[], None]) -> BatchBuilder:
-            mix = Mix(weights, info, seed, position)
+            saved = read_position(position, seed)
+            mix = Mix(weights, info, n, saved)
             order = Order(mix, n, mix.tasksets[0], model, sampling, state_columns, 0, *limits, True)
-            for name in mix.tasksets:
-                if refusal := wire.run_refusal(info, wire.Run(0, name, 0, "", n)):
-                    raise refusal
-            return BatchBuilder(mix, Stream(order, info, self._connection, wake), size, drop_uniform)
+            return BatchBuilder(mix, Stream(order, info, self._connection, wake), saved, size, drop_uniform, window)
 
         return self._batches(start)
 
@@ -206,7 +207,7 @@ class Client(_BaseClient[Generator[RolloutOutput, None, None], Generator[list[Ro
         self._set_policy(version).result()
 
     def _batches(self, start: StartBatches) -> Batches:
-        return Batches(start, self.info())
+        return Batches(start, self.info)
 
     def _rollouts(self, order: Order) -> Generator[RolloutOutput, None, None]:
         with contextlib.closing(self._groups(order)) as batches:

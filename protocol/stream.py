@@ -82,10 +82,15 @@ class Stream:
         self._window = 0
         self._has_begun = False
         self._error: Exception | None = None
+        self._singles: deque[RolloutOutput] = deque()
+        self._pid = os.getpid()
+        self.held = 0
+        """Rollouts that the caller has taken and is holding back. They still count towards the window."""
 
     def take(self) -> list[RolloutOutput] | None:
         """Returns the next outputs, an empty list when the caller must wait for `wake`, or None at the end."""
-        while True:
+        self.refuse_fork()
+        while not self._singles:
             # While results are waiting, refill only once an eighth of the window is free, so requests go together.
             if not self._arrived or self._in_flight <= self._window - self._window // 8:
                 self.refill()
@@ -98,9 +103,24 @@ class Stream:
                 return []
             self._asleep = False
             if outputs := self._open(*self._arrived.popleft()):
-                if self._order.max_staleness is not None:
-                    self._void_stale(outputs)
-                return outputs
+                self.void_stale(outputs)
+                if self._order.whole_groups or len(outputs) == 1:
+                    return outputs
+                self._singles += outputs
+        return [self._singles.popleft()]
+
+    def refuse_fork(self) -> None:
+        """Raises in a forked child, which would get its parent's results again, and then wait for ever."""
+        if os.getpid() != self._pid:
+            raise EnvServerError("an iterator does not survive a fork; make a client in each process")
+
+    def add_tasksets(self, info: wire.ServerInfo) -> None:
+        """Learns of tasksets that the server has gained. The known ones keep their fingerprints."""
+        self._info = replace(self._info, tasksets=info.tasksets | self._info.tasksets)
+
+    @property
+    def info(self) -> wire.ServerInfo:
+        return self._info
 
     @property
     def groups_in_flight(self) -> int:
@@ -124,8 +144,9 @@ class Stream:
         window = order.max_in_flight or max(_LEAST_WINDOW, 2 * self._connection.ledger.capacity)
         window = self._window = min(window, self._info.max_in_flight)
         requests: list[tuple[wire.Run, bytes]] = []
+        room = window - self.held
         try:
-            while not self._in_flight or (self._in_flight + order.n <= window and self._inline_bytes < _WINDOW_BYTES):
+            while not self._in_flight or (self._in_flight + order.n <= room and self._inline_bytes < _WINDOW_BYTES):
                 requests += self._requests(*next(self._examples))
                 self._in_flight += order.n
         except StopIteration:
@@ -151,7 +172,7 @@ class Stream:
             run = replace(self._template, group=group, example_id=position, inline=True)
             payload = _encode(replace(self._spec, task=dict(example)))
         else:
-            run = replace(self._template, group=group, example_id=_example_id(example))
+            run = replace(self._template, group=group, example_id=example_id(example))
         if refusal := wire.run_refusal(self._info, run):
             raise refusal
         taskset = self._info.tasksets[run.taskset]
@@ -178,14 +199,21 @@ class Stream:
             return []
         return [member[0] for _, member in sorted(self._partial.pop(run.group), key=operator.itemgetter(0))]
 
-    def _void_stale(self, outputs: list[RolloutOutput]) -> None:
+    def void_stale(self, outputs: list[RolloutOutput]) -> None:
         """Turns stale rollouts into errors. Workers check too, but the policy may have moved on since."""
+        if self._order.max_staleness is None:
+            return
         current = self._connection.ledger.policy_version
         for output in outputs:
             message = staleness_message(output.policy_version, current, self._order.max_staleness)
             if message and output.trajectory and not output.errors:
                 output.reward, output.is_completed = None, False
                 output.errors = [RolloutError("StaleRollout", message, "delivery")]
+
+
+def start_order(output: RolloutOutput) -> int:
+    """Returns how many groups the output's stream started before the output's own."""
+    return int(output.group_id.rpartition("-")[2])
 
 
 def _read(run: wire.Run, payload: bytes) -> list[RolloutOutput]:
@@ -202,7 +230,7 @@ def _only_taskset(info: wire.ServerInfo) -> str:
     return next(iter(info.tasksets))
 
 
-def _example_id(example: Any) -> int:
+def example_id(example: Any) -> int:
     if isinstance(example, bool) or not hasattr(example, "__index__"):
         raise RequestError("invalid", f"an example is an integer id or a dict of task fields, not {example!r:.80}")
     return operator.index(example)
