@@ -61,6 +61,13 @@ async def test_what_cannot_work_is_refused(pool, asked, reason):
         pool.check(asked)
 
 
+@pytest.mark.parametrize("usual", [False, True])
+async def test_chroot_needs_the_usual_capabilities(pool, usual):
+    runtime = await pool.acquire(Sandbox(usual_capabilities=usual))
+    result = await runtime.run(["python3", "-c", "import os; os.chroot('/tmp')"])
+    assert ("PermissionError" in result.stderr, result.exit_code) == (not usual, int(not usual))
+
+
 async def test_a_failed_pull_is_refused():
     with socket.socket() as nobody_listens:
         nobody_listens.bind(("127.0.0.1", 0))

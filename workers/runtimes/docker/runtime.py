@@ -190,8 +190,7 @@ class DockerRuntime(Runtime[DockerConfig]):
                 for target, source in mounts.items()
             ],
             "NetworkMode": "bridge" if self.sandbox.network == "open" else "none",
-            "CapDrop": ["ALL"],
-            "CapAdd": _CAPABILITIES,
+            **({} if self.sandbox.usual_capabilities else {"CapDrop": ["ALL"], "CapAdd": _CAPABILITIES}),
             "SecurityOpt": ["no-new-privileges"],
             "AutoRemove": True,
             "Init": False,
