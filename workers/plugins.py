@@ -61,7 +61,10 @@ def type_argument(cls: type, base: type[T]) -> type[T]:
 
 
 def missing_extra(what: str, extra: str) -> ConfigError:
-    return ConfigError(f"{what} needs the {extra!r} extra: pip install 'envserver[{extra}]'")
+    """Return the error for a missing extra. While an ImportError is handled, it names the module."""
+    cause = sys.exception()
+    module = f" (cannot import {cause.name})" if isinstance(cause, ImportError) and cause.name else ""
+    return ConfigError(f"{what} needs the {extra!r} extra{module}: pip install 'envserver[{extra}]'")
 
 
 def _import_module(name: str) -> ModuleType:

@@ -124,7 +124,7 @@ async def test_a_missing_extra_is_named(monkeypatch, taskset, module, package, e
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"envserver.tasksets.{module}", raising=False)
     monkeypatch.delattr(f"envserver.tasksets.{module}", raising=False)
-    with pytest.raises(ConfigError, match=rf"pip install 'envserver\[{extra}\]'"):
+    with pytest.raises(ConfigError, match=rf"cannot import {package}\S*\): pip install 'envserver\[{extra}\]'"):
         await play(taskset)
 
 
