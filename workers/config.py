@@ -87,7 +87,7 @@ class InferenceConfig(Options):
     outage_wait: NonNegativeFloat = 600
     """Seconds to hold rollouts while the inference server is down. After that they fail with InferenceError."""
     health_wait: PositiveFloat = 20
-    """With several replicas: seconds in which one must answer GET /models, or its calls move to the others."""
+    """Seconds that one of several replicas may generate nothing while another goes on, before its calls move."""
     client: Literal["chat", "tokens"] = "chat"
     """chat lets the engine render each prompt. tokens renders here, so that later turns extend the sampled ids."""
     tokenizer: str | None = None

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from envserver.protocol.catalog import Endpoint
 from envserver.protocol.policy import staleness_message
 from envserver.workers.config import RolloutConfig
-from envserver.workers.errors import StaleRollout
+from envserver.workers.errors import InferenceError, StaleRollout
 from envserver.workers.inference.calls import (
     Aborted,
     AbortedMidway,
@@ -28,9 +28,14 @@ from envserver.workers.inference.counting import Counter
 from envserver.workers.inference.discovery import GREETING, Prober
 from envserver.workers.inference.gate import PolicyGate, PolicyGates
 from envserver.workers.inference.http import Http, HttpFailure, bearer
+from envserver.workers.inference.pace import Pace, size_of
 from envserver.workers.inference.replicas import Replica, Replicas
+from envserver.workers.inference.stalls import StallFinder
 from envserver.workers.inference.versions import for_version
 from envserver.workers.timing.time_limit import TimeLimit
+
+_FREE_MOVES = 2
+"""How many times a failed call goes straight to another replica, before `retries.model` applies."""
 
 
 @dataclass(slots=True)
@@ -40,7 +45,8 @@ class _Call:
     request: ModelRequest
     limit: TimeLimit
     gate: PolicyGate
-    has_failed: bool = False
+    tried: set[Replica] = field(default_factory=set)
+    """The replicas on which it has failed."""
     waiting_since: float | None = None
     """While its limit is stopped, between tries."""
     begun: Begun | None = None
@@ -67,6 +73,7 @@ class Inference:
         self.renders = config.inference.client == "tokens"
         self._prober = Prober(config, http, self._headers)
         self._timeout = config.timeout.model_call
+        self._pace = Pace()
         self.gates = PolicyGates()
         self.replicas = Replicas(config.inference_urls, self._is_up, config.inference.outage_wait)
 
@@ -74,7 +81,8 @@ class Inference:
         """Learn what the servers offer. `known` is what the pool has learnt, so a worker can start in an outage."""
         self.endpoint = await (self._prober.confirm(known) if known else self._prober.discover())
         if len(self.replicas.all) > 1:
-            self.replicas.check_health(self._prober.is_alive)
+            wait = self._config.inference.health_wait
+            self.replicas.watch_each(StallFinder(self.replicas, self._pace, wait, self._is_up, self._is_sampling).watch)
         self._untrained_route = UntrainedRoute(self.endpoint.extended)
         if self.renders:
             await asyncio.to_thread(self._use_token_in)
@@ -104,25 +112,49 @@ class Inference:
             replica = await self._wait_for_replica(call)
             policy, began = call.gate.policy, time.monotonic()
             try:
-                return await self._attempt(call, replica)
+                generation = await self._attempt(call, replica)
             except Exception as error:
-                if isinstance(error, Aborted) or getattr(error, "retryable", False):  # a refusal is the caller's time
+                is_aborted = isinstance(error, Aborted)
+                may_move = not is_aborted and self._blame_replica(call, replica, error)
+                if is_aborted or may_move or getattr(error, "retryable", False):  # a refusal is the caller's time
                     call.limit.excuse(began, time.monotonic())
                     call.start_waiting()
-                call.has_failed = True
                 if isinstance(error, AbortedMidway):
                     call.begun = error.begun
-                elif not isinstance(error, Aborted) or call.gate.policy is policy:
+                elif not may_move and (not is_aborted or call.gate.policy is policy):
                     raise
+            else:
+                self._charge(call, replica, generation, began)
+                return generation
+
+    def _blame_replica(self, call: _Call, replica: Replica, error: Exception) -> bool:
+        """Note a failure that may be the replica's own. Return whether the call should go to another at once."""
+        is_outage = isinstance(error, HttpFailure) and error.suggests_outage
+        if isinstance(error, InferenceError) and error.retryable:
+            self.replicas.record_failure(replica)
+        elif not is_outage:
+            return False
+        call.tried.add(replica)
+        if not is_outage or len(call.tried) > _FREE_MOVES:
+            return False
+        return self.replicas.choose(call.request.session_id, call.tried) not in call.tried
+
+    def _charge(self, call: _Call, replica: Replica, generation: Generation, began: float) -> None:
+        """Give the caller back the time that the engine took beyond its usual pace."""
+        ended, size = time.monotonic(), size_of(generation.usage)
+        self.replicas.record_answer(replica, (ended - began) / size, ended)
+        if generation.usage.completion_tokens:  # otherwise the endpoint does not say what it sampled
+            call.limit.excuse(began + self._pace.charge(size, ended - began), ended)
+            self._pace.learn(size, began, ended)
 
     async def _wait_for_replica(self, call: _Call) -> Replica:
         """Wait out any pause or outage. When this returns, the gate is open."""
         request = call.request
-        replica = self.replicas.choose(request.session_id)
-        while call.gate.policy.paused or replica.down or (replica.watch and call.has_failed):
+        replica = self.replicas.choose(request.session_id, call.tried)
+        while call.gate.policy.paused or replica.down or (replica.watch and call.tried):
             call.start_waiting()
             await call.gate.resumed()
-            replica = await self.replicas.settled(request.session_id)
+            replica = await self.replicas.settled(request.session_id, call.tried)
             if not call.gate.policy.paused:
                 break
         call.end_waiting()
@@ -165,7 +197,7 @@ class Inference:
         headers = (bearer(request.api_key) or self._headers) | {"X-Session-ID": request.session_id}
         sending = self._http.send(route.url(replica.url), route.body(attempt, max_tokens), headers, self._timeout)
         try:
-            return await (sending if len(self.replicas.all) == 1 else replica.unless_frozen(sending))
+            return await (sending if len(self.replicas.all) == 1 else replica.carry(sending, request.session_id))
         except HttpFailure as failure:
             if failure.suggests_outage:
                 self.replicas.suspect(replica)
@@ -187,3 +219,6 @@ class Inference:
         except HttpFailure as failure:
             return not failure.suggests_outage
         return True
+
+    async def _is_sampling(self, replica: Replica, seconds: float) -> bool:
+        return await self._prober.is_sampling(replica.root, self.endpoint, seconds)

@@ -1,6 +1,7 @@
 """Learns what an endpoint serves and can do, by asking it for one token."""
 
 import asyncio
+import re
 import time
 
 import msgspec
@@ -19,6 +20,7 @@ GREETING = [{"role": "user", "content": "Hi"}]
 _PROBE_TIMEOUT = 60.0
 _LISTING_TIMEOUT = 10.0
 _CONFIRM_TIMEOUT = 3.0
+_SAMPLED_SO_FAR = re.compile(rb"^vllm:generation_tokens_total\b.*", re.MULTILINE)
 
 
 class _Model(msgspec.Struct):
@@ -67,13 +69,18 @@ class Prober:
                     raise ConfigError(f"the inference server refuses this host's key: {failure}") from None
         return endpoint
 
-    async def is_alive(self, url: str) -> bool:
-        """Unlike a probe, this does not queue behind generations, so a busy engine passes."""
+    async def is_sampling(self, root: str, endpoint: Endpoint, seconds: float) -> bool:
+        """Whether the engine's own records show, within `seconds`, that it is sampling. Not every engine has any."""
         try:
-            await self._http.send(f"{url}/models", None, self._headers, self._config.inference.health_wait)
-        except HttpFailure as failure:
-            return failure.status is not None
-        return True
+            if endpoint.engine == "sglang":
+                await self._http.send(f"{root}/health_generate", None, self._headers, seconds)
+                return True
+            before = _SAMPLED_SO_FAR.findall(await self._http.send(f"{root}/metrics", None, self._headers, seconds / 4))
+            await asyncio.sleep(seconds / 2)
+            after = _SAMPLED_SO_FAR.findall(await self._http.send(f"{root}/metrics", None, self._headers, seconds / 4))
+        except HttpFailure:
+            return False
+        return before != after
 
     async def _examine(self, url: str) -> Endpoint:
         model, base = await self._choose_model(url)
