@@ -21,6 +21,12 @@ class Arrays:
     """From 0 in each branch, which is how packed attention finds where one ends."""
     rollout: NDArray[np.int64]
     """Each token's rollout, as an index into those given, or -1 on padding. `advantages[rollout]` spreads values."""
+    branch: NDArray[np.int64]
+    """Each token's branch, counted through all the rollouts given, or -1. With several agents, index by this."""
+    reward: NDArray[np.float32]
+    """The reward of each token's own agent, NaN if its rollout was not scored, and 0 on padding."""
+    token_credit: NDArray[np.float32]
+    """Each turn's credit, on its last sampled token."""
 
 
 def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, pad_id: int = 0) -> Arrays:
@@ -28,7 +34,8 @@ def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, 
 
     With `pack_to`, rows have that length, and each holds as many whole branches as fit.
     """
-    branches = [(index, branch) for index, output in enumerate(rollouts) for branch in output.branches]
+    outputs = list(rollouts)
+    branches = [(index, branch) for index, output in enumerate(outputs) for branch in output.branches]
     lengths = [len(branch) for _, branch in branches]
     width = max(lengths, default=0) if pack_to is None else pack_to
     if max(lengths, default=0) > width:
@@ -42,8 +49,11 @@ def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, 
         np.zeros(shape, np.int32),
         np.zeros(shape, np.int64),
         np.full(shape, -1, np.int64),
+        np.full(shape, -1, np.int64),
+        np.zeros(shape, np.float32),
+        np.zeros(shape, np.float32),
     )
-    for (index, branch), (row, start) in zip(branches, places, strict=True):
+    for number, ((index, branch), (row, start)) in enumerate(zip(branches, places, strict=True)):
         cells = row, slice(start, start + len(branch))
         arrays.token_ids[cells] = branch.token_ids
         arrays.loss_mask[cells] = branch.loss_mask
@@ -51,6 +61,15 @@ def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, 
         arrays.policy_versions[cells] = branch.policy_versions
         arrays.position_ids[cells] = np.arange(len(branch))
         arrays.rollout[cells] = index
+        arrays.branch[cells] = number
+        arrays.reward[cells] = outputs[index].rewards.get(branch.agent, np.nan)
+    first_branch = 0
+    for output in outputs:
+        for turn in output.trajectory:
+            if turn.credit and turn.branch is not None:
+                row, start = places[first_branch + turn.branch]
+                arrays.token_credit[row, start + turn.end - 1] = turn.credit
+        first_branch += len(output.branches)
     return arrays
 
 

@@ -10,6 +10,8 @@ if sys.byteorder != "little":
 
 Message = dict[str, Any]
 """One chat message, in OpenAI's form."""
+POLICY = "policy"
+"""The name of a taskset's one trained agent, unless it names its agents."""
 
 
 class RoutedExperts(Struct, gc=False):
@@ -29,6 +31,10 @@ class Branch(Struct, omit_defaults=True, gc=False):
     routed_experts: RoutedExperts | None = None
     """With `--inference.routed-experts`."""
     _version_spans: list[tuple[int, int, int]] = field(name="version_spans", default_factory=list)
+    agent: str = POLICY
+    """Who sampled its tokens."""
+    reward: float | None = None
+    """That agent's reward. It is not sent: `RolloutOutput` fills it in."""
 
     @property
     def token_ids(self) -> "memoryview[int]":
@@ -97,6 +103,22 @@ class Turn(Struct, omit_defaults=True, gc=False):
     branch: int | None = None
     start: int = 0
     end: int = 0
+    agent: str = POLICY
+    credit: float = 0.0
+    """The part of its agent's reward that was given for this turn."""
+    after: int = 0
+    """For an untrained agent: how many trained turns came before it, and one more if the rollout had ended."""
+
+
+class Transcript(Struct, omit_defaults=True):
+    """What an untrained agent, such as a judge or a simulated user, read and said."""
+
+    model: str
+    messages: list[Message]
+    parents: list[int]
+    """The index of the message before each, or -1."""
+    turns: list[Turn]
+    """Each one's `message` is an index into `messages`."""
 
 
 class RolloutError(Struct, gc=False):
@@ -136,7 +158,10 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     parents: list[int] | None = None
     """When the conversation forked: the index of the message before each of `prompt + completion`, or -1."""
     reward: float | None = None
-    """None when a fault that was not the policy's kept the rollout from being scored; `error` then says which."""
+    """None when a fault that was not the policy's kept the rollout from being scored; `error` then says which.
+
+    With several trained agents it is their mean, which is nothing to train on: see `rewards`.
+    """
     metrics: dict[str, float] = {}
     timing: Timing = field(default_factory=Timing)
     is_completed: bool = False
@@ -150,9 +175,38 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     """The state columns that the request named."""
     oai_tools: list[dict[str, Any]] | None = None
     errors: list[RolloutError] = []
+    _rewards: dict[str, float] = field(name="rewards", default_factory=dict)
+    untrained: dict[str, Transcript] = {}
+    """The agents that have no loss, by name: "judge", "user", and any that the harness made."""
     code: str = ""
     """A digest of the code that scored it: the taskset's and the harness's files, and envserver's version."""
+
+    def __post_init__(self) -> None:
+        if self.reward is not None:
+            for branch in self.branches:
+                branch.reward = self._rewards.get(branch.agent, self.reward)
+
+    @property
+    def rewards(self) -> dict[str, float]:
+        """Each trained agent's reward. Empty if the rollout was not scored."""
+        return {} if self.reward is None else self._rewards or {POLICY: self.reward}
 
     @property
     def error(self) -> RolloutError | None:
         return self.errors[-1] if self.errors else None
+
+
+def set_rewards(output: RolloutOutput, rewards: dict[str, float]) -> None:
+    """Gives an output its agents' rewards."""
+    output.is_completed = True
+    if len(rewards) == 1 and POLICY in rewards:
+        output.reward = rewards[POLICY]
+    else:
+        output.reward, output._rewards = sum(reward / len(rewards) for reward in rewards.values()), rewards
+
+
+def void(output: RolloutOutput, error: RolloutError) -> None:
+    """Takes an output's rewards away, and gives it an error in their place."""
+    output.reward, output._rewards, output.is_completed, output.errors = None, {}, False, [error]
+    for branch in output.branches:
+        branch.reward = None

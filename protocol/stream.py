@@ -18,7 +18,7 @@ from envserver.protocol import messages as wire
 from envserver.protocol.connection import Connection
 from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.ledger import Ending, Ledger
-from envserver.protocol.output import RolloutError, RolloutOutput
+from envserver.protocol.output import RolloutError, RolloutOutput, void
 from envserver.protocol.policy import staleness_message
 from envserver.protocol.request import RunSpec, Sampling
 
@@ -207,8 +207,7 @@ class Stream:
         for output in outputs:
             message = staleness_message(output.policy_version, current, self._order.max_staleness)
             if message and output.trajectory and not output.errors:
-                output.reward, output.is_completed = None, False
-                output.errors = [RolloutError("StaleRollout", message, "delivery")]
+                void(output, RolloutError("StaleRollout", message, "delivery"))
 
 
 def start_order(output: RolloutOutput) -> int:

@@ -105,6 +105,35 @@ class InferenceConfig(Options):
         return self
 
 
+def checked_url(url: str | None) -> str | None:
+    if url is not None and not (urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname):
+        raise ValueError(f"{url!r} is not an http:// or https:// URL")
+    return url
+
+
+class SideModel(Options):
+    """A model that takes part in a rollout and is never trained."""
+
+    model: str | None = None
+    """By default, the server's own."""
+    inference_url: str | None = None
+    """An OpenAI-style base URL, ending in /v1. By default, the server's own."""
+    api_key_var: str | None = None
+    """The environment variable that holds its key. The server's own key goes to the server's own URL alone."""
+    temperature: NonNegativeFloat | None = None
+    """By default, the endpoint's."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply. By default, the endpoint's limit."""
+
+    _inference_url = field_validator("inference_url")(checked_url)
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if self.inference_url and not self.model:
+            raise ValueError("an inference-url needs a model beside it")
+        return self
+
+
 class WorkerOptions(Options):
     concurrency: PositiveInt = 256
     """Rollouts that one worker runs at once."""
@@ -129,6 +158,8 @@ class RolloutConfig(Options):
     """An OpenAI-style base URL, ending in /v1, or several replicas as a,b. Without it, a small CPU model is used."""
     model: str | None = None
     """The model to sample from. By default, the one that the inference server lists."""
+    models: dict[str, SideModel] = Field(default_factory=dict)
+    """Models for untrained agents, each under the name that a harness uses: --models.NAME.model."""
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     timeout: Timeouts = Field(default_factory=Timeouts)
     limits: Limits = Field(default_factory=Limits)
@@ -140,6 +171,11 @@ class RolloutConfig(Options):
     def _base_urls(cls, given: Any) -> Any:
         urls = given.split(",") if isinstance(given, str) else given
         return ",".join(dict.fromkeys(_base_url(str(url).strip()) for url in urls)) if isinstance(urls, list) else urls
+
+    def to_json(self) -> str:
+        """Encode the settings for a worker. A default timeout.rollout is left out, since a task's own may pass it."""
+        is_default = "rollout" not in self.timeout.model_fields_set
+        return self.model_dump_json(exclude={"timeout": {"rollout"}} if is_default else None)
 
     @property
     def inference_urls(self) -> list[str]:

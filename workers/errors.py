@@ -38,6 +38,10 @@ class SandboxError(RolloutFault):
     """A runtime failed to start, or to do what was asked of it."""
 
 
+class HostError(RolloutFault):
+    """The worker's host was told to stop, stood still, or ran out of disk, memory or file descriptors."""
+
+
 class ToolServerError(RolloutFault):
     """A tool or user server in another process failed to start, died, or could not be reached."""
 

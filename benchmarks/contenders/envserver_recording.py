@@ -11,7 +11,7 @@ from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
-from envserver.workers.running.outputs import write_trace
+from envserver.workers.running.outputs import write_traces
 from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.session import CallSettings, Session
 from envserver.workers.session.trace import Trace
@@ -20,7 +20,7 @@ from envserver.workers.session.trace import Trace
 class _Owner:
     """Stands for the rollout, which has no taskset to show anything to."""
 
-    outcome, has_stops, prompt = Outcome(Rollout(), 3600), False, None
+    outcome, stop_reason, prompt = Outcome(Rollout(), 3600), None, None
 
     def show_messages(self, trace: Trace) -> None:
         pass
@@ -34,14 +34,14 @@ async def main(url: str, tokenizer: str) -> None:
     config, http = RolloutConfig.parse({"inference_url": url, "inference": options}), Http()
     inference = Inference(config, http)
     await inference.connect()
-    session = Session(inference, CallSettings(MODEL, Sampling(max_tokens=256), "0", config.limits), _Owner())
+    session = Session(inference, CallSettings(MODEL, Sampling(max_tokens=256), "0", config.limits), _Owner(), Trace())
     output = RolloutOutput(rollout_id="0", group_id="0", example_id=0, task="long")
     recording, sizes = Stopwatch(), []
     for name in ("add_messages", "earlier", "count_new_tokens", "add_turn"):
         setattr(Trace, name, recording.wrap(getattr(Trace, name)))
 
     def read(body: dict) -> list[dict]:
-        write_trace(output, session.trace)
+        write_traces(output, [session.trace], session.trace.turns)
         sizes.append({"tokens": sum(map(len, output.branches)), "bytes": len(encode(output))})
         return body["messages"]
 

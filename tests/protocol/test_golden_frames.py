@@ -1,5 +1,6 @@
 """Version 1 of the wire, byte for byte. Clients in other languages rest on these, so it may only gain fields."""
 
+import copy
 import struct
 from typing import get_args
 
@@ -137,6 +138,7 @@ TO_CLIENT = [
     ),
     (wire.PolicySet(2), "9182a474797065a9706f6c696379736574a87265766973696f6e02"),
 ]
+BRANCH.reward = None  # a worker does not send it
 PAYLOADS = [
     (RunSpec, RunSpec(), "80"),
     (
@@ -195,7 +197,8 @@ def test_a_message(accepted, message, header):
 @pytest.mark.parametrize(("kind", "value", "payload"), PAYLOADS, ids=["least request", "full request", "rollouts"])
 def test_a_payload(kind, value, payload):
     assert framing.encode(value).hex() == payload
-    assert msgspec.msgpack.decode(bytes.fromhex(payload), type=kind) == value
+    # A copy, since making an output fills in its branches' rewards, as decoding one does.
+    assert msgspec.msgpack.decode(bytes.fromhex(payload), type=kind) == copy.deepcopy(value)
 
 
 def test_every_message_is_pinned():

@@ -46,6 +46,8 @@ def reward(
 def reward(weight: Any = 1.0, *, timeout: float | None = None, on_timeout: float | None = None) -> Any:
     """Marks `method(self, task, rollout) -> float`. A rollout's reward is the weighted sum of these.
 
+    With several agents, it may return a dict with a number for each.
+
     A plain method runs in a process of its own, which is killed when its time is up. An async one runs on the
     worker's event loop, so it must not block. Overrunning is an error, unless `on_timeout` gives the score for it.
     """

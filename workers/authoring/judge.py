@@ -7,9 +7,9 @@ from types import MappingProxyType
 
 from pydantic import NonNegativeFloat
 
-from envserver.workers.authoring.config import SideModel
 from envserver.workers.authoring.content import SPECIAL_TOKEN, Result
-from envserver.workers.authoring.rollout import Rollout, all_messages, owner_of
+from envserver.workers.authoring.rollout import Rollout, owner_of
+from envserver.workers.config import SideModel
 from envserver.workers.errors import InferenceError, ScoringError
 from envserver.workers.inference.calls import ContextOverflow
 
@@ -46,7 +46,7 @@ class Judge(SideModel):
             raise ScoringError("a judge can be asked from an async method alone", retryable=False)
         messages = [{"role": "system", "content": briefing}, {"role": "user", "content": _as_data(material)}]
         try:
-            reply = await owner.ask(self, messages)
+            reply = await owner.ask("judge", self, messages)
         except InferenceError as error:
             raise ScoringError(f"the judge failed: {error}") from None
         if reply.finish_reason != "length":  # or its last line may be a quotation
@@ -59,8 +59,9 @@ class Judge(SideModel):
 def _ever_shorter(material: dict[str, str], rollout: Rollout) -> Iterator[dict[str, str]]:
     """Yield `material` with less and less of the policy's words, so that it cannot escape a verdict by length."""
     yield material
-    contents = [message.get("content") for message in all_messages(rollout) if message.get("role") == "assistant"]
-    said = [text for text in contents if isinstance(text, str)]
+    messages = [message for conversation in rollout.conversations for message in conversation]
+    contents = [message.get("content") for message in messages if message.get("role") == "assistant"]
+    said = list(dict.fromkeys(text for text in contents if isinstance(text, str)))
     characters, last = max(map(len, said), default=0), material
     while (characters := characters // 2) >= _FEWEST_CHARACTERS:
         shown = {name: _shortened(value, said, characters) for name, value in material.items()}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 from typing_extensions import TypeVar
 
-from envserver.protocol.output import Message
+from envserver.protocol.output import POLICY, Message
 from envserver.workers.authoring.config import ToolsConfig, UserConfig
 from envserver.workers.authoring.player import Player
 from envserver.workers.authoring.rollout import Rollout
@@ -32,7 +32,7 @@ class Task(BaseModel):
     sandbox: Sandbox | None = None
     """What this task needs of its runtime, in place of the taskset's `sandbox`."""
     time_limit: PositiveFloat | None = None
-    """Seconds that the policy has for this task, if that is less than timeout.rollout."""
+    """Seconds that the policy has for this task, unless the operator sets a lower timeout.rollout."""
 
 
 class TasksetConfig(Options):
@@ -65,6 +65,8 @@ class Taskset(ABC, Generic[TaskT, ConfigT]):
     """What the model may call."""
     user: ClassVar[type[User] | None] = None
     """Who answers the model."""
+    agents: tuple[str, ...] = (POLICY,)
+    """The trained agents, each with a reward of its own. `__init__` may set it from the config."""
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config
@@ -103,3 +105,9 @@ class Taskset(ABC, Generic[TaskT, ConfigT]):
     def variants(self, task: TaskT) -> Mapping[str, TaskT]:
         """Name changed copies of a task, for `envserver validate` to say whether the gold answer passes them too."""
         return {}
+
+
+def is_agent(name: object, agents: tuple[str, ...]) -> bool:
+    """Whether `name` is one of a taskset's agents, or a copy of a named one, such as "solver#2"."""
+    original, mark, _ = name.rpartition("#") if isinstance(name, str) else ("", "", "")
+    return name in agents or (bool(mark) and original in agents and agents != (POLICY,))

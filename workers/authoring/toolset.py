@@ -20,6 +20,8 @@ class Hosted(Generic[ConfigT]):
     """What it needs when it has a runtime of its own."""
     timeout: ClassVar[float | None] = 300
     """Seconds for one call, unless the operator says otherwise."""
+    gives_credit: ClassVar[bool] = False
+    """Take its `rollout.credit` from a runtime of its own too, where the model's code could forge it."""
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config

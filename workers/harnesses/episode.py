@@ -21,7 +21,7 @@ class ProxyAccess:
     url: str
     """Without /v1."""
     secret: str
-    """The API key. It opens this rollout alone, and only while it lasts."""
+    """The API key. It opens one agent of this rollout alone, and only while the rollout lasts."""
 
 
 class Resources(Protocol):
@@ -30,16 +30,17 @@ class Resources(Protocol):
     task: Task
     rollout: Rollout
     outcome: Outcome
-    session: Session
     tools: Toolbox | None
 
     def opening_messages(self) -> list[Message]: ...
 
     async def runtime(self) -> Runtime: ...
 
-    async def proxy(self) -> ProxyAccess: ...
+    def session(self, agent: str | None, train: bool | None = None, model: str | None = None) -> Session: ...
 
-    async def mcp_url(self) -> str | None: ...
+    async def proxy(self, agent: str | None) -> ProxyAccess: ...
+
+    async def mcp_url(self, agent: str | None) -> str | None: ...
 
     async def user_message(self) -> Message | None: ...
 
@@ -56,8 +57,19 @@ class Episode:
         self._resources = resources
         self.task = resources.task
         self.rollout = resources.rollout
-        self.session = resources.session
         self.tools = resources.tools
+
+    @property
+    def session(self) -> Session:
+        """The session of the taskset's first agent, which is usually its only one."""
+        return self._resources.session(None)
+
+    def agent(self, name: str, *, train: bool | None = None, model: str | None = None) -> Session:
+        """Return an agent's session. Its first use says whether it is trained, as those in `Taskset.agents` are.
+
+        An agent with `train=False` has no loss. It may use a `model` that the operator has named in `--models`.
+        """
+        return self._resources.session(name, train, model)
 
     @property
     def messages(self) -> list[Message]:
@@ -68,13 +80,13 @@ class Episode:
         """Return the rollout's sandbox, started on first use. Waiting for it does not use the policy's time."""
         return await self._resources.runtime()
 
-    async def proxy(self) -> ProxyAccess:
-        """Open the interception proxy to programs in this rollout's runtime."""
-        return await self._resources.proxy()
+    async def proxy(self, agent: str | None = None) -> ProxyAccess:
+        """Open the interception proxy to programs in this rollout's runtime. Each agent has a secret of its own."""
+        return await self._resources.proxy(agent)
 
-    async def mcp_url(self) -> str | None:
+    async def mcp_url(self, agent: str | None = None) -> str | None:
         """Return where a program in the runtime finds the tools, if any. `proxy().secret` is the bearer token."""
-        return await self._resources.mcp_url()
+        return await self._resources.mcp_url(agent)
 
     async def user_message(self) -> Message | None:
         """Return the user's answer to the model's latest reply, or None if the user has finished or there is none."""

@@ -10,6 +10,7 @@ import structlog
 from pydantic import ValidationError
 
 from envserver.protocol.catalog import TasksetInfo
+from envserver.protocol.output import POLICY
 from envserver.workers import plugins
 from envserver.workers.authoring.decorators import has_teardown, marked
 from envserver.workers.authoring.state import State
@@ -50,7 +51,8 @@ class Environment:
         cls = plugins.find("taskset", choice.name, Taskset)  # type: ignore[type-abstract]
         options = plugins.type_argument(cls, TasksetConfig).parse(choice.options, "taskset")
         self.taskset: Taskset[Any, Any] = cls(options)
-        self.rubric = Rubric(self.taskset, self.timeout.score)
+        self.agents = _agents(self.taskset)
+        self.rubric = Rubric(self.taskset, self.timeout.score, self.agents)
         if not self.rubric.has_rewards:
             raise ConfigError(f"{cls.__name__} has no @reward method")
         self.stops = marked(self.taskset, "stop")
@@ -124,7 +126,10 @@ class Environment:
     @property
     def info(self) -> TasksetInfo:
         groups = self.rubric.scores_groups
-        return TasksetInfo(self.size, groups, self._harness_name, self.runtimes.name, self._fingerprint, self.code)
+        needs = () if self.agents == (POLICY,) else ("agents",)
+        return TasksetInfo(
+            self.size, groups, self._harness_name, self.runtimes.name, self._fingerprint, self.code, needs
+        )
 
     async def start(self) -> None:
         await self.harness.prepare()
@@ -138,11 +143,17 @@ class Environment:
             await self.hosts.close()
         await self.runtimes.close()
 
-    def sandbox_for(self, task: Task) -> Sandbox:
+    def sandbox_for(self, task: Task, asked: Sandbox | None = None) -> Sandbox:
         """Return a task's sandbox. Any task may ask for other limits, but none can waive its taskset's isolation."""
-        if task.sandbox and self._sandbox.isolated and not task.sandbox.isolated:
-            return task.sandbox.model_copy(update={"isolated": True})
-        return task.sandbox or self._sandbox
+        sandbox = asked or task.sandbox or self._sandbox
+        needs_isolation = self._sandbox.isolated or (task.sandbox and task.sandbox.isolated)
+        return sandbox.model_copy(update={"isolated": True}) if needs_isolation and not sandbox.isolated else sandbox
+
+    def time_limit(self, task: Task) -> float:
+        """Return the policy's seconds for a task. The operator's limit caps a task's own, but the default does not."""
+        if task.time_limit and "rollout" in self.timeout.model_fields_set:
+            return min(task.time_limit, self.timeout.rollout)
+        return task.time_limit or self.timeout.rollout
 
     def check_columns(self, names: list[str]) -> None:
         if state := self.taskset.state:
@@ -159,6 +170,16 @@ class Environment:
                 return self._task_type.model_validate(inline)
             except ValidationError as error:
                 raise InvalidTask(describe(error), retryable=False) from None
+
+
+def _agents(taskset: Taskset[Any, Any]) -> tuple[str, ...]:
+    names: Any = taskset.agents
+    if not (isinstance(names, tuple | list) and names and all(isinstance(name, str) and name for name in names)):
+        log.warning("`agents` is not a tuple of names, so the taskset has one agent", taskset=type(taskset).__name__)
+        return (POLICY,)
+    if len(set(names)) < len(names):
+        raise ConfigError(f"two of its agents have the same name: {', '.join(names)}")
+    return tuple(names)
 
 
 def _check_state(state: type[State] | None) -> None:

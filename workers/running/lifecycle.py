@@ -9,13 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from envserver.protocol.messages import Run
-from envserver.protocol.output import RolloutError, RolloutOutput, Timing
+from envserver.protocol.output import RolloutError, RolloutOutput, Timing, set_rewards
 from envserver.protocol.request import RunSpec
+from envserver.workers.authoring.rollout import Record, record_of
 from envserver.workers.authoring.taskset import Task
 from envserver.workers.errors import HarnessError, InternalError, RolloutFault
 from envserver.workers.harnesses.episode import Episode
 from envserver.workers.running.environment import Environment
-from envserver.workers.running.outputs import SELF_CANCELLED, as_error, write_rollout, write_trace
+from envserver.workers.running.outputs import SELF_CANCELLED, as_error, write_rollout, write_traces
 from envserver.workers.running.resources import RolloutResources
 from envserver.workers.running.scripted import Script, ScriptedModel
 from envserver.workers.running.services import Services
@@ -110,21 +111,34 @@ class RolloutRun:
 
     def finish(self) -> RolloutOutput:
         output, resources = self._output, self.resources
+        agents, record = resources.agents, record_of(resources.rollout)
         output.attempt += self._tries - 1
         output.timing = self.timing
-        output.timing.model = resources.session.model_seconds
+        output.timing.model = min(self.timing.run, sum([each.model_seconds for each in agents.sessions.values()]))
         output.timing.total = time.perf_counter() - self._began
         output.answer = to_serializable(self._task.answer)
-        write_trace(output, resources.session.trace)
+        write_traces(output, agents.traces.values(), [turn for turn, _ in record.turns])
         write_rollout(output, resources.rollout, self._job.spec.state_columns)
         resources.release_rollout()
         output.errors = self.errors
         if self.score:
-            output.reward, output.is_completed = self.score.reward, True
-            output.metrics |= self.score.metrics
+            self._write_score(self.score, record)
         elif not self.errors:
             output.errors = [as_error(SELF_CANCELLED, self._stage)]
         return output
+
+    def _write_score(self, score: Score, record: Record) -> None:
+        output = self._output
+        try:
+            for (turn, _), credit in zip(record.turns, record.credit_by_turn(), strict=True) if record.credits else ():
+                turn.credit = credit
+                score.add_for(turn.agent, credit)
+            set_rewards(output, score.rewards(self.resources.agents.rewarded(score.by_agent)))
+        except RolloutFault as fault:  # the sum is too large for a float
+            output.errors = [as_error(fault, "score")]
+        output.metrics |= score.metrics
+        if record.credits and output.reward is not None:
+            output.metrics["credit"] = sum(turn.credit for turn in output.trajectory)
 
     async def _try(self) -> Score:
         job = self._job
@@ -134,7 +148,7 @@ class RolloutRun:
             self._output.rollout_id, self._task, job.environment, job.services
         )
         self._scripted = ScriptedModel(self._script, self._task, resources.rollout) if self._script else None
-        resources.open_session(self._scripted or job.services.inference, self._settings)
+        resources.add_agents(self._scripted or job.services.inference, self._settings)
         try:
             with Blame(InternalError, "envserver"):
                 try:

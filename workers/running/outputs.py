@@ -1,31 +1,53 @@
 """Turns a finished rollout into the `RolloutOutput` that a trainer gets, and that into bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from envserver.protocol.framing import encode
 from envserver.protocol.messages import MAX_RESULT_BYTES
-from envserver.protocol.output import RolloutError, RolloutOutput
+from envserver.protocol.output import Message, RolloutError, RolloutOutput, Transcript, Turn
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.errors import ResultTooLarge, RolloutFault, TasksetError
 from envserver.workers.serializable import to_serializable
+from envserver.workers.session.graph import ROOT
 from envserver.workers.session.trace import Trace
 
 _LONGEST_MESSAGE = 8000
 SELF_CANCELLED = TasksetError("code in this rollout cancelled its own asyncio task")
 
 
-def write_trace(output: RolloutOutput, trace: Trace) -> None:
-    graph = trace.graph
-    output.prompt = graph.messages[: trace.prompt_length]
-    output.completion = graph.messages[trace.prompt_length :]
-    output.parents = graph.parents if graph.forked else None
-    output.branches = trace.branches
-    output.trajectory = trace.turns
-    output.policy_version = trace.oldest_version or 0
-    output.oai_tools = trace.tools
-    if len(trace.turns) > 1 and trace.branches:
-        output.metrics = {"forks": float(len(trace.branches) - 1), "drifts": float(trace.drifts)}
+def write_traces(output: RolloutOutput, traces: Iterable[Trace], turns: list[Turn]) -> None:
+    """Write the trained agents' messages as one list, agent after agent, and each untrained one's apart."""
+    messages: list[Message] = []
+    parents: list[int] = []
+    forked, forks, drifts, versions = False, 0, 0, []
+    for trace in traces:
+        graph, offset = trace.graph, len(messages)
+        if not trace.is_trained:
+            output.untrained[trace.agent] = Transcript(
+                trace.untrained_model, graph.messages, graph.parents, trace.turns
+            )
+            continue
+        if offset:
+            messages = messages + graph.messages
+            parents = parents + [parent if parent == ROOT else parent + offset for parent in graph.parents]
+            for turn in trace.turns:
+                turn.message += offset
+        else:
+            messages, parents, prompt_length = graph.messages, graph.parents, trace.prompt_length
+        output.branches = trace.branches
+        output.oai_tools = output.oai_tools or trace.tools
+        forked |= graph.forked or len(messages) > offset > 0
+        forks, drifts = forks + trace.forks, drifts + trace.drifts
+        if trace.oldest_version is not None:
+            versions.append(trace.oldest_version)
+    if messages:
+        output.prompt, output.completion = messages[:prompt_length], messages[prompt_length:]
+    output.parents = parents if forked else None
+    output.trajectory = turns
+    output.policy_version = min(versions, default=0)
+    if len(turns) > 1 and output.branches:
+        output.metrics = {"forks": float(forks), "drifts": float(drifts)}
 
 
 def write_rollout(output: RolloutOutput, rollout: Rollout, state_columns: list[str]) -> None:
@@ -46,6 +68,8 @@ def encode_outputs(outputs: list[RolloutOutput]) -> bytes:
         for output in outputs:
             for name in ("prompt", "completion", "oai_tools", "metrics", "stop_condition"):
                 setattr(output, name, to_serializable(getattr(output, name)))
+            for transcript in output.untrained.values():
+                transcript.messages = to_serializable(transcript.messages)
         payload = encode(outputs)
     if len(payload) <= MAX_RESULT_BYTES:
         return payload

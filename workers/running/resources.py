@@ -1,8 +1,7 @@
-"""The one owner of all that a rollout holds: its sessions, sandbox, proxy secret, tools, user and clean-up."""
+"""The one owner of all that a rollout holds: its agents, sandbox, proxy secret, tools, user and clean-up."""
 
 import asyncio
 import copy
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
@@ -12,20 +11,20 @@ import structlog
 
 from envserver.protocol.output import Message
 from envserver.workers import user_code
-from envserver.workers.authoring.config import SideModel
-from envserver.workers.authoring.rollout import Answer, MessageTree, Rollout, set_owner, set_tree
+from envserver.workers.authoring.rollout import Answer, Rollout, disown
 from envserver.workers.authoring.state import StateGuard
 from envserver.workers.authoring.taskset import Task
+from envserver.workers.config import SideModel
 from envserver.workers.errors import RolloutFault, TasksetError
 from envserver.workers.harnesses.episode import ProxyAccess
-from envserver.workers.inference.calls import ContextOverflow, Generation, Model
+from envserver.workers.inference.calls import ContextOverflow, Model
+from envserver.workers.running.agents import Agents
 from envserver.workers.running.environment import Environment
 from envserver.workers.running.opening import opening_messages, prompt_messages, without_system_prompt
 from envserver.workers.running.services import Services
-from envserver.workers.runtimes.base import Runtime, uninterrupted
+from envserver.workers.runtimes.base import Runtime, Sandbox, uninterrupted
 from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.session import CallSettings, Session
-from envserver.workers.session.trace import Trace
 from envserver.workers.timing.time_limit import TimeLimit
 from envserver.workers.tools.conversation import Conversation
 from envserver.workers.tools.hosts import Call, Host, Visit
@@ -38,11 +37,10 @@ log = structlog.get_logger()
 class RolloutResources:
     """One try of one rollout. `Episode` is its face to a harness, and `Rollout` its face to a taskset."""
 
-    session: Session
+    agents: Agents
     tools: Toolbox | None = None
     _user: Conversation | None = None
     _user_opening: Message | None = None
-    _access: ProxyAccess | None = None
     _starting_runtime: asyncio.Task[Runtime] | None = None
     _is_closed = False
 
@@ -50,16 +48,18 @@ class RolloutResources:
         state: Any = environment.taskset.state() if environment.taskset.state else {}
         info = copy.deepcopy(task.info) if task.info else {}
         self.task = task
-        self.prompt = task.prompt
         self.rollout: Rollout = Rollout(rollout_id, state=state, info=info, _owner=self)
-        self.outcome = Outcome(self.rollout, min(task.time_limit or math.inf, environment.timeout.rollout))
-        self.has_stops = bool(environment.stops)
+        self.outcome = Outcome(self.rollout, environment.time_limit(task))
         self._environment = environment
         self._services = services
+        self._accesses: dict[Session, ProxyAccess] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []
 
-    def open_session(self, model: Model, settings: CallSettings) -> None:
-        self.session = Session(model, settings, self)
+    def add_agents(self, model: Model, settings: CallSettings) -> None:
+        names, stop_reason = self._environment.agents, self._stop_reason if self._environment.stops else None
+        self.agents = Agents(
+            names, model, settings, self._services, self.rollout, self.outcome, self.task.prompt, stop_reason
+        )
 
     # What the life cycle calls.
 
@@ -92,9 +92,10 @@ class RolloutResources:
 
     def release_rollout(self) -> None:
         """Break the references back to this object, which would keep its tokens in memory until a collection."""
-        set_owner(self.rollout, None)
+        disown(self.rollout)
         self.tools = self._user = None
-        del self.session
+        self.agents.stop_reason = None
+        self.agents.sessions.clear()
 
     # What a harness calls, through `Episode`, and a taskset, through `Rollout`.
 
@@ -113,19 +114,34 @@ class RolloutResources:
         with self.outcome.time_limit.stopped():
             return await asyncio.shield(self._starting_runtime)
 
-    async def proxy(self) -> ProxyAccess:
-        runtime, proxy = await self.runtime(), self._services.proxy
-        url = self._access.url if self._access else await runtime.reach(await proxy.start())
-        if self._access is None:
-            self._access = ProxyAccess(url, proxy.admit(self.session))
-        return self._access
+    @asynccontextmanager
+    async def fresh_sandbox(self, sandbox: Sandbox | None) -> AsyncIterator[Runtime]:
+        pool, limit = self._environment.runtimes, TimeLimit.innermost()
+        with limit.stopped(), self.outcome.time_limit.stopped():
+            runtime = await pool.acquire(self._environment.sandbox_for(self.task, sandbox))
+        try:
+            yield runtime
+        finally:
+            await pool.release(runtime)
 
-    async def mcp_url(self) -> str | None:
+    def session(self, agent: str | None, train: bool | None = None, model: str | None = None) -> Session:
+        return self.agents.session(agent, train, model)
+
+    async def proxy(self, agent: str | None) -> ProxyAccess:
+        session, proxy = self.agents.session(agent), self._services.proxy
+        if session not in self._accesses:
+            runtime = await self.runtime()
+            url = await runtime.reach(await proxy.start())
+            if session not in self._accesses:
+                self._accesses[session] = ProxyAccess(url, proxy.admit(session))
+        return self._accesses[session]
+
+    async def mcp_url(self, agent: str | None) -> str | None:
         if self.tools is None:
             return None
         from envserver.workers.tools.mcp_route import route
 
-        access = await self.proxy()
+        access = await self.proxy(agent)
         self._services.proxy.mount(access.secret, "/mcp", route(self.tools))
         return f"{access.url}/mcp"
 
@@ -143,33 +159,13 @@ class RolloutResources:
             self.outcome.fail(fault)
             raise
 
-    async def ask(self, model: SideModel, messages: list[Message]) -> Answer:
-        with self.outcome.time_limit.stopped():
-            reply = await self._services.ask(model, messages, self.rollout.id)
-        usage = reply.usage
-        return Answer(reply.message["content"], reply.finish_reason, usage.prompt_tokens, usage.completion_tokens)
+    async def ask(self, name: str, model: SideModel, messages: list[Message]) -> Answer:
+        return await self.agents.ask(name, model, messages)
 
     def on_close(self, close: Callable[[], Awaitable[object]]) -> None:
         self._closers.append(close)
 
-    # What a session calls.
-
-    def show_messages(self, trace: Trace) -> None:
-        graph = trace.graph
-        self.rollout.messages = graph.conversation(trace.main) if graph.forked else graph.messages
-        if graph.forked:
-            set_tree(self.rollout, MessageTree(graph.messages, graph.parents))
-
-    def show_turn(self, trace: Trace, generation: Generation, new_input: int, *, is_main: bool) -> None:
-        rollout = self.rollout
-        rollout.turns += 1
-        rollout.input_tokens += new_input
-        rollout.output_tokens += generation.usage.completion_tokens
-        if is_main:
-            rollout.reply = generation.message["content"]
-        self.show_messages(trace)
-
-    async def stop_reason(self) -> str | None:
+    async def _stop_reason(self) -> str | None:
         for stop in self._environment.stops:
             if await self.call_hook(stop.name, stop.method, self._environment.timeout.score):
                 return stop.name
@@ -199,7 +195,7 @@ class RolloutResources:
                 self.tools.add(host, await self._open_host(host), config.max_output)
         if hosts.user:
             call, model = await self._open_host(hosts.user), self._environment.taskset.config.user
-            self._user = Conversation(hosts.user, call, partial(self.ask, model), self._state)
+            self._user = Conversation(hosts.user, call, partial(self.ask, "user", model), self._state)
             messages = prompt_messages(self.task)
             self._user.hear(messages)
             if not messages or messages[-1].get("role") in ("system", "assistant"):
@@ -220,8 +216,8 @@ class RolloutResources:
         self.on_close(run)
 
     async def _close_all(self) -> None:
-        if self._access:
-            self._services.proxy.revoke(self._access.secret)
+        for access in self._accesses.values():
+            self._services.proxy.revoke(access.secret)
         while self._closers:
             try:
                 with user_code.Blame(TasksetError, "a clean-up"):

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING
 
 from envserver.protocol.output import Message
 from envserver.protocol.request import Sampling
-from envserver.workers.authoring.config import SideModel
-from envserver.workers.config import RolloutConfig
+from envserver.workers.config import RolloutConfig, SideModel
 from envserver.workers.errors import InferenceError
-from envserver.workers.inference.calls import Generation, Model, ModelRequest
+from envserver.workers.inference.calls import Model, ModelRequest
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
 from envserver.workers.inference.outside import OutsideModel
 from envserver.workers.scoring.grader_pool import Graders
-from envserver.workers.timing.time_limit import TimeLimit
 
 if TYPE_CHECKING:
     from envserver.workers.proxy.server import Proxy
@@ -33,15 +31,17 @@ class Services:
 
         return Proxy()
 
-    async def ask(self, side: SideModel, messages: list[Message], session_id: str) -> Generation:
-        """Call a judge's or a user's model. A wait for a pause or an outage is not charged to the caller."""
+    def untrained_request(
+        self, side: SideModel, messages: list[Message], session_id: str
+    ) -> tuple[Model, ModelRequest]:
+        """Make the request of a judge, a simulated user or another untrained agent, and find who answers it."""
         key = os.environ.get(side.api_key_var, "").strip() if side.api_key_var else None
         if key == "":
             raise InferenceError(f"{side.api_key_var} is not set on this worker", retryable=False)
         name, options = side.model or self.inference.endpoint.model, {"temperature": side.temperature}
         sampling = Sampling(max_tokens=side.max_tokens)
         request = ModelRequest(name, messages, sampling, None, options, session_id, trained=False, api_key=key)
-        return await self._model_at(side.inference_url).generate(request, TimeLimit.innermost())
+        return self._model_at(side.inference_url), request
 
     def _model_at(self, url: str | None) -> Model:
         if url and url.rstrip("/") not in self.config.inference_urls:

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.rollout import Rollout, record_of
 from envserver.workers.errors import ScoringError
 from envserver.workers.scoring.grader_handle import Call, Grader
 from envserver.workers.scoring.grader_process import Functions, as_list, run_template
@@ -65,7 +65,7 @@ class Graders:
     async def call(
         self, function: Callable[..., Any], task: Any, given: Rollout | list[Rollout], timeout: float
     ) -> Any:
-        """Returns `function(task, given)`, and brings back what it added to `info`. Raises TimeoutError when late."""
+        """Return `function(task, given)`, with the info and credit that it added. Raise TimeoutError when late."""
         try:
             request = pickle.dumps((self._numbers[function], task, given), pickle.HIGHEST_PROTOCOL)
         except Exception as error:
@@ -80,7 +80,7 @@ class Graders:
             self._checking = loop.call_later(_CHECK_EVERY, self._check)
         answer = await call.answer
         try:
-            value, failure, infos, seconds = pickle.loads(answer)
+            value, failure, added, seconds = pickle.loads(answer)
         except Exception as error:
             problem = f"cannot be copied from a grader process: {explain(error)}"
             raise ScoringError(f"what {function.__name__} gave, or added to info, {problem}") from None
@@ -90,8 +90,9 @@ class Graders:
             self._quick.discard(function)
         if failure:
             raise ScoringError(f"{function.__name__} raised {failure}")
-        for rollout, added in zip(as_list(given), infos, strict=True):
-            rollout.info.update(added)
+        for rollout, (info, credits) in zip(as_list(given), added, strict=True):
+            rollout.info.update(info)
+            record_of(rollout).credits += credits
         return value
 
     @property

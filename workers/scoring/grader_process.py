@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.rollout import Rollout, record_of
 from envserver.workers.user_code import explain
 
 Functions = Sequence[Callable[..., Any]]
@@ -50,7 +50,11 @@ def run_template(worker: socket.socket, functions: Functions) -> NoReturn:
 
 
 def take_permits(permits: io.FileIO, most: int) -> int:
-    """Each call of a batch but the first needs a byte from this pipe. Those that the worker takes never start."""
+    """Take up to `most` permits, and return how many there were.
+
+    A grader reads one permit before each call after the first. The worker cancels the calls not yet started by taking
+    the permits.
+    """
     return len(permits.read(most) or b"")
 
 
@@ -84,15 +88,18 @@ def _run_grader(connection: socket.socket, permits: io.FileIO, functions: Functi
 
 
 def _grade(request: bytes, functions: Functions, grader_pid: int) -> bytes:
-    """Gives the value or a failure, what was added to each rollout's `info`, and the seconds taken."""
+    """Run one call. Return its value or failure, the info and credit added to each rollout, and its seconds."""
     began = time.perf_counter()
     try:
         number, task, given = pickle.loads(request)
-        before = [(rollout, dict(rollout.info)) for rollout in as_list(given)]
+        before = [(rollout, dict(rollout.info), len(record_of(rollout).credits)) for rollout in as_list(given)]
         value = functions[number](task, given)
         added = [
-            {key: item for key, item in rollout.info.items() if key not in old or old[key] is not item}
-            for rollout, old in before
+            (
+                {key: item for key, item in rollout.info.items() if key not in old or old[key] is not item},
+                record_of(rollout).credits[credits:],
+            )
+            for rollout, old, credits in before
         ]
         return pickle.dumps((value, None, added, time.perf_counter() - began))
     except BaseException as error:

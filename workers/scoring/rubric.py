@@ -9,9 +9,10 @@ from typing import Any
 
 import structlog
 
+from envserver.protocol.output import POLICY
 from envserver.workers.authoring.decorators import Marked, marked
-from envserver.workers.authoring.rollout import Rollout
-from envserver.workers.authoring.taskset import Task, Taskset
+from envserver.workers.authoring.rollout import Rollout, record_of
+from envserver.workers.authoring.taskset import Task, Taskset, is_agent
 from envserver.workers.errors import RolloutFault, ScoringError
 from envserver.workers.scoring.grader_pool import Graders
 from envserver.workers.timing.time_limit import TimeLimit
@@ -25,17 +26,31 @@ _TIMED_OUT = object()
 @dataclass(slots=True)
 class Score:
     reward: float = 0.0
+    """What every agent gets."""
     metrics: dict[str, float] = field(default_factory=dict)
+    by_agent: dict[str, float] | None = None
+    """What each agent gets besides."""
 
     def add(self, other: "Score") -> None:
         self.reward = _number("the weighted sum", self.reward + other.reward)
         self.metrics |= other.metrics
+        for agent, reward in (other.by_agent or {}).items():
+            self.add_for(agent, reward)
+
+    def add_for(self, agent: str, reward: float) -> None:
+        self.by_agent = self.by_agent or {}
+        self.by_agent[agent] = _number("the weighted sum", self.by_agent.get(agent, 0.0) + reward)
+
+    def rewards(self, agents: Iterable[str]) -> dict[str, float]:
+        own = self.by_agent or {}
+        return {agent: _number("the weighted sum", self.reward + own.get(agent, 0.0)) for agent in agents}
 
 
 class Rubric:
     """One taskset's scoring methods."""
 
-    def __init__(self, taskset: Taskset[Any, Any], timeout: float) -> None:
+    def __init__(self, taskset: Taskset[Any, Any], timeout: float, agents: tuple[str, ...] = (POLICY,)) -> None:
+        self._agents = agents
         self._single = marked(taskset, "reward", "metric")
         self._group = marked(taskset, "group_reward")
         self._timeout = timeout
@@ -63,10 +78,10 @@ class Rubric:
             return Score(metrics=await self._measure(scorer, task, rollout, graders))
         value = await self._call(scorer, task, rollout, graders)
         if value is _TIMED_OUT:
-            score = _weighted(scorer, scorer.mark.on_timeout)
+            score = self._weighted(scorer, scorer.mark.on_timeout, rollout)
             score.metrics[f"{scorer.name}_timed_out"] = 1.0
             return score
-        return _weighted(scorer, value)
+        return self._weighted(scorer, value, rollout)
 
     async def _measure(self, scorer: Marked, task: Task, rollout: Rollout, graders: Graders) -> dict[str, float]:
         try:
@@ -81,10 +96,10 @@ class Rubric:
         values = await self._call(scorer, task, list(rollouts), graders)
         if not isinstance(values, Iterable) or isinstance(values, Mapping | set):
             raise ScoringError(f"{scorer.name} gave {reprlib.repr(values)}, not a list with one score per rollout")
-        scores = [_weighted(scorer, value) for value in values]
-        if len(scores) != len(rollouts):
-            raise ScoringError(f"{scorer.name} gave {len(scores)} scores for {len(rollouts)} rollouts")
-        return scores
+        values = list(values)
+        if len(values) != len(rollouts):
+            raise ScoringError(f"{scorer.name} gave {len(values)} scores for {len(rollouts)} rollouts")
+        return [self._weighted(scorer, value, rollout) for value, rollout in zip(values, rollouts, strict=True)]
 
     async def _call(self, scorer: Marked, task: Task, given: Rollout | list[Rollout], graders: Graders) -> Any:
         timeout = scorer.mark.timeout or self._timeout
@@ -102,10 +117,19 @@ class Rubric:
                 return _TIMED_OUT
             raise ScoringError(f"{scorer.name} did not finish in {timeout:g} s") from None
 
-
-def _weighted(scorer: Marked, value: Any) -> Score:
-    number = _number(scorer.name, value)
-    return Score(number * scorer.mark.weight, {scorer.name: number})
+    def _weighted(self, scorer: Marked, value: Any, rollout: Rollout) -> Score:
+        weight = scorer.mark.weight
+        if type(value) is float or not isinstance(value, Mapping):
+            number = _number(scorer.name, value)
+            return Score(number * weight, {scorer.name: number})
+        playing = {turn.agent for turn, _ in record_of(rollout).turns}
+        if not (value and value.keys() >= playing and all(is_agent(name, self._agents) for name in value)):
+            wanted = f"a finite number, or one for each of {', '.join(sorted(playing.union(self._agents)))}"
+            raise ScoringError(f"{scorer.name} gave {reprlib.repr(value)}, not {wanted}")
+        numbers = {agent: _number(scorer.name, number) for agent, number in value.items()}
+        metrics = {scorer.name: sum(number / len(numbers) for number in numbers.values())}
+        metrics |= {f"{scorer.name}/{agent}": number for agent, number in numbers.items()}
+        return Score(0.0, metrics, {agent: number * weight for agent, number in numbers.items()})
 
 
 def _number(source: str, value: Any) -> float:

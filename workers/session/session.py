@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from msgspec.structs import replace
 
-from envserver.protocol.output import Message
+from envserver.protocol.output import Message, Turn
 from envserver.protocol.request import Sampling
 from envserver.workers.config import Limits
 from envserver.workers.errors import HarnessError, InferenceError, RolloutFault
@@ -40,28 +41,28 @@ class CallSettings:
     session_id: str
     limits: Limits
     max_staleness: int | None = None
+    untrained: ModelRequest | None = None
+    """For an untrained agent: a request with its key and its temperature."""
 
 
 class SessionOwner(Protocol):
     """What a session needs of the rollout that it belongs to."""
 
     outcome: Outcome
-    has_stops: bool
+    stop_reason: Callable[[], Awaitable[str | None]] | None
+    """Returns the name of the first `@stop` method that is true."""
     prompt: str | list[Message] | None
 
     def show_messages(self, trace: Trace) -> None:
         """Let the taskset see the messages that have been added to `trace`."""
 
-    def show_turn(self, trace: Trace, generation: Generation, new_input: int, *, is_main: bool) -> None:
+    def show_turn(self, trace: Trace, turn: Turn, new_input: int, *, is_main: bool) -> None:
         """Let the taskset see the latest turn, which read `new_input` tokens that no branch had."""
-
-    async def stop_reason(self) -> str | None:
-        """Return the name of the first `@stop` method that is true."""
 
 
 class Session:
-    def __init__(self, model: Model, settings: CallSettings, owner: SessionOwner) -> None:
-        self.trace = Trace()
+    def __init__(self, model: Model, settings: CallSettings, owner: SessionOwner, trace: Trace) -> None:
+        self.trace = trace
         self.model_seconds = 0.0
         """The time for which at least one call was open."""
         self._model = model
@@ -117,9 +118,13 @@ class Session:
             trace.oldest_version,
             settings.max_staleness,
         )
+        if like := settings.untrained:
+            options = (like.options or {}) | (options or {})
+            request = replace(request, options=options, trained=False, api_key=like.api_key)
         try:
             request, limited_by = await self._admit(request, node)
-            generation = await self._generate(request)
+            # Code in the sandbox could call an untrained agent for ever, so that time is the policy's.
+            generation = await self._generate(request, is_charged=request.trained or untrusted)
         except ContextOverflow:
             self._stop("context_length")
         except RolloutFault as fault:
@@ -155,7 +160,7 @@ class Session:
     async def _admit(self, request: ModelRequest, node: int) -> tuple[ModelRequest, str]:
         """Stop the rollout, or fit the request into the room left. Also return the limit that would cut it short."""
         trace, limits, outcome = self.trace, self._settings.limits, self._outcome
-        if self._owner.has_stops and trace.turns and (reason := await self._owner.stop_reason()):
+        if self._owner.stop_reason and trace.turns and (reason := await self._owner.stop_reason()):
             self._stop(reason, truncated=False)
         if self._model.renders or limits.max_input_tokens or limits.max_total_tokens:
             earlier = trace.earlier(node, request.tools) if self._model.renders else None
@@ -177,7 +182,7 @@ class Session:
             self._stop("timeout")
         return request, limited_by
 
-    async def _generate(self, request: ModelRequest) -> Generation:
+    async def _generate(self, request: ModelRequest, is_charged: bool = True) -> Generation:
         limit = self._outcome.time_limit
         began = limit.hold()  # only the call's end shows whose time it was
         if not self._open:
@@ -192,10 +197,12 @@ class Session:
             if self._call_ended:
                 self._call_ended.set()
                 self._call_ended = None
+            if not is_charged:
+                limit.excuse(began, time.monotonic())
             limit.release(began)
 
     async def _fail(self, fault: RolloutFault, request: ModelRequest, node: int, untrusted: bool) -> NoReturn:
-        if self.trace.turns and is_refusal(fault):
+        if self.trace.turns and request.trained and is_refusal(fault):
             turn, later = self.trace.continued(node)
             if turn and await reply_is_to_blame(request, len(request.messages) - later - 1, self._generate):
                 self._stop("unreadable_reply")
@@ -205,18 +212,21 @@ class Session:
         raise fault
 
     def _record(self, request: ModelRequest, node: int, generation: Generation, limited_by: str, is_main: bool) -> None:
-        new_input = self.trace.add_turn(node, request.tools, generation)
+        trace = self.trace
+        new_input = trace.add_turn(node, request.tools, generation)
+        turn = trace.turns[-1]
         if is_main:
-            self.trace.main = self.trace.turns[-1].message
+            trace.main, trace.reply = turn.message, generation.message["content"]
             if self._main:
-                self._main.follow(node, self.trace.main, bool(request.tools))
+                self._main.follow(node, turn.message, bool(request.tools))
         self._garbled = self._garbled or ("tool_calls" in generation.message and is_garbled(generation.message))
         cut_by = None
         if generation.finish_reason == "length":
             allowed = request.sampling.max_tokens
             cut_by = limited_by if allowed and generation.usage.completion_tokens >= allowed else "context_length"
-        self._outcome.record_reply(cut_by, is_main=is_main)
-        self._owner.show_turn(self.trace, generation, new_input, is_main=is_main)
+        if request.trained:
+            self._outcome.record_reply(cut_by, is_main=is_main)
+        self._owner.show_turn(trace, turn, new_input, is_main=is_main)
 
     def _stop(self, reason: str, *, truncated: bool = True) -> NoReturn:
         self._outcome.stop(reason, truncated=truncated)

@@ -1,24 +1,41 @@
-"""The record of a rollout's model calls: its messages, its turns and its token branches."""
+"""The record of an agent's model calls: its messages, its turns and its token branches."""
 
 import copy
 from collections.abc import Sequence
 
-from envserver.protocol.output import Branch, Message, RoutedExperts, Turn, branch_leads_to, extend_branch, label_branch
+from envserver.protocol.output import (
+    POLICY,
+    Branch,
+    Message,
+    RoutedExperts,
+    Turn,
+    branch_leads_to,
+    extend_branch,
+    label_branch,
+)
 from envserver.workers.inference.calls import Earlier, Generation, Tokens, Tools
 from envserver.workers.inference.versions import Span
 from envserver.workers.session.graph import ROOT, MessageGraph
 
 
 class Trace:
-    def __init__(self) -> None:
+    """One agent's record."""
+
+    def __init__(self, agent: str = POLICY, branches: list[Branch] | None = None, untrained_model: str = "") -> None:
+        self.agent = agent
+        self.is_trained = not untrained_model
+        self.untrained_model = untrained_model
         self.graph = MessageGraph()
-        self.branches: list[Branch] = []
+        self.branches = [] if branches is None else branches
+        """The rollout's, in one list so that a turn's `branch` is final. This agent extends only its own."""
         self.turns: list[Turn] = []
         self.input_tokens = 0
         """Tokens that were read and not sampled, each counted once per branch."""
         self.output_tokens = 0
         self.main = ROOT
         """The last message of the main conversation."""
+        self.reply = ""
+        """The text of its latest reply there."""
         self.prompt_length = 0
         """How many of the graph's messages the first call read."""
         self.drifts = 0
@@ -27,8 +44,12 @@ class Trace:
         self.tools: Tools = None
         """The latest that were offered."""
         self._by_reply: dict[int, tuple[Turn, Tools]] = {}
-        self._tips: list[int] = []
-        """Each branch's last reply."""
+        self._tips: dict[int, int] = {}
+        """The last reply in each of this agent's branches."""
+
+    @property
+    def forks(self) -> int:
+        return max(0, len(self._tips) - 1)
 
     def add_messages(self, messages: list[Message]) -> int:
         node = self.graph.add(messages)
@@ -57,6 +78,7 @@ class Trace:
         """Records a call whose messages end at `node`. Returns how many prompt tokens it added."""
         previous = self.continued(node)[0] if self.turns else None
         turn = Turn(generation.finish_reason, generation.usage, self.graph.add_reply(generation.message, node))
+        turn.agent = self.agent
         if generation.tokens:
             seen = self._place(turn, node, generation.tokens, previous)
             if generation.experts:
@@ -86,13 +108,12 @@ class Trace:
 
     def _place(self, turn: Turn, node: int, tokens: Tokens, previous: Turn | None) -> int:
         """Add a turn's tokens to the branch that they extend, or to a new one. Return its former length."""
-        index = self._branch_for(node, tokens.prompt_ids, previous) if self.branches else None
+        index = self._branch_for(node, tokens.prompt_ids, previous) if self._tips else None
         if previous and previous.branch is not None and index != previous.branch:
             self.drifts += not tokens.prompt_ids.startswith(self.branches[previous.branch].token_ids[: previous.end])
         if index is None:
             index = len(self.branches)
-            self.branches.append(Branch())
-            self._tips.append(turn.message)
+            self.branches.append(Branch(agent=self.agent))
         branch = self.branches[index]
         seen = len(branch)
         extend_branch(branch, *tokens)
@@ -102,10 +123,10 @@ class Trace:
 
     def _branch_for(self, node: int, prompt_ids: bytes, previous: Turn | None) -> int | None:
         """Find a branch that the prompt starts with: the conversation's own, or else the longest."""
-        own = previous.branch if previous and previous.message in self._tips else None
+        own = previous.branch if previous and previous.message in self._tips.values() else None
         if own is not None and branch_leads_to(self.branches[own], prompt_ids):
             return own
-        leading = [index for index, branch in enumerate(self.branches) if branch_leads_to(branch, prompt_ids)]
+        leading = [index for index in self._tips if branch_leads_to(self.branches[index], prompt_ids)]
         if leading:  # every image of one size has the same placeholder ids
             media = self.graph.media(node)
             leading = [index for index in leading if (its := self.graph.media(self._tips[index])) == media[: len(its)]]

@@ -16,7 +16,7 @@ import msgspec
 from envserver.workers import plugins
 from envserver.workers.authoring.content import Result
 from envserver.workers.authoring.decorators import has_teardown
-from envserver.workers.authoring.rollout import Rollout, tree_of
+from envserver.workers.authoring.rollout import Rollout, record_of
 from envserver.workers.authoring.taskset import Task, Taskset
 from envserver.workers.authoring.toolset import Hosted
 from envserver.workers.config import Choice
@@ -109,7 +109,7 @@ class SandboxedHost(Host):
         process = await runtime.background(command, stdin=msgspec.json.encode(launch))
         port = await self._port_of(process)
         assert self._http
-        return _Server(self.name, process, await runtime.expose(port), launch.secret, self._http)
+        return _Server(self._cls, process, await runtime.expose(port), launch.secret, self._http)
 
     async def _port_of(self, process: Process) -> int:
         limit = self._pool.config.start_timeout
@@ -124,9 +124,10 @@ class SandboxedHost(Host):
 
 
 class _Server:
-    def __init__(self, name: str, process: Process, url: str, secret: str, http: Http) -> None:
+    def __init__(self, cls: type[Hosted], process: Process, url: str, secret: str, http: Http) -> None:
         self._http = http
-        self._name = name
+        self._name = cls.__name__
+        self._gives_credit = cls.gives_credit
         self._process = process
         self._url = url
         self._headers = {"Authorization": secret}
@@ -142,6 +143,7 @@ class _Server:
             if rollout and response.state is not None:
                 server.load_state(rollout, response.state)
                 rollout.info.update(response.info)
+                self._take_credit(rollout, response.credits)
         except (HttpFailure, ContextOverflow, ValueError, TypeError, msgspec.DecodeError) as error:
             code = await _exit_code(self._process, 0.5)
             what = f"failed: {error}" if code is None else f"exited with code {code}"
@@ -149,6 +151,12 @@ class _Server:
         if response.timed_out:
             raise TimeoutError
         return response.result
+
+    def _take_credit(self, rollout: Rollout, credits: list[tuple[int, float]]) -> None:
+        if credits and not self._gives_credit:
+            raise ValueError("it gave credit from a runtime of its own, and does not set `gives_credit = True`")
+        for turn, amount in credits:
+            rollout.credit(amount, turn=turn)
 
 
 def _view(rollout: Rollout) -> server.View:
@@ -159,7 +167,7 @@ def _view(rollout: Rollout) -> server.View:
         rollout.reply,
         *progress,
         server.dump_state(rollout.state),
-        to_serializable(tree_of(rollout)),
+        to_serializable(msgspec.to_builtins(record_of(rollout), enc_hook=to_serializable)),
     )
 
 

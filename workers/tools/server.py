@@ -17,7 +17,7 @@ from pydantic import BaseModel, create_model
 from envserver.protocol.output import Message
 from envserver.workers import user_code
 from envserver.workers.authoring.content import Result
-from envserver.workers.authoring.rollout import MessageTree, Rollout, set_tree
+from envserver.workers.authoring.rollout import Record, Rollout, record_of, set_record
 from envserver.workers.authoring.state import InvalidState, StateGuard
 from envserver.workers.serializable import to_serializable
 from envserver.workers.tools.methods import methods_of
@@ -50,7 +50,7 @@ class View(msgspec.Struct):
     output_tokens: int
     is_truncated: bool
     state: str
-    tree: MessageTree | None
+    record: Record
 
 
 class Request(msgspec.Struct):
@@ -65,6 +65,7 @@ class Response(msgspec.Struct):
     state: str | None = None
     info: dict[str, Any] = {}
     timed_out: bool = False
+    credits: list[tuple[int, float]] = []
 
 
 def dump_state(state: Any) -> str:
@@ -100,17 +101,20 @@ class _HostedObject:
                     return Response(await self._call(request))
                 async with self._guard.update():
                     self._borrow(request.rollout)
+                    had = len(request.rollout.record.credits)
                     result = await self._call(request)
         except TimeoutError:
             return Response(Result([]), timed_out=True)
         except InvalidState as refusal:
             return Response(Result.error(str(refusal)))
-        return Response(result, dump_state(self._rollout.state), to_serializable(self._rollout.info))
+        rollout = self._rollout
+        credits = record_of(rollout).credits[had:]
+        return Response(result, dump_state(rollout.state), to_serializable(rollout.info), credits=credits)
 
     def _borrow(self, view: View) -> None:
         values = msgspec.structs.asdict(view)
         load_state(self._rollout, values.pop("state"))
-        set_tree(self._rollout, values.pop("tree"))
+        set_record(self._rollout, values.pop("record"))
         vars(self._rollout).update(values)
 
     async def _call(self, request: Request) -> Result:

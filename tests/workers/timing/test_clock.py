@@ -17,6 +17,7 @@ from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import HttpFailure
 from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.session import CallSettings, Session
+from envserver.workers.session.trace import Trace
 from envserver.workers.timing.clock import Clock
 from tests.support.virtual_time import run_in_virtual_time
 
@@ -75,7 +76,7 @@ class World:
 
 
 class Owner:
-    has_stops, prompt = False, None
+    stop_reason = prompt = None
 
     def __init__(self, seconds):
         self.rollout = Rollout()
@@ -95,7 +96,7 @@ async def play(threads, pauses, outages, seconds):
     inference = Inference(config, world)
     world.gate = inference.gates.of("model")
     await inference.connect(Endpoint("model", token_ids=False))
-    session = Session(inference, CallSettings("model", Sampling(), "0", config.limits), owner)
+    session = Session(inference, CallSettings("model", Sampling(), "0", config.limits), owner, Trace())
 
     async def thread(number, steps):
         for step, (thinks, generates, failures) in enumerate(steps):

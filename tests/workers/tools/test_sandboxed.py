@@ -113,7 +113,7 @@ def file(tmp_path_factory):
 
 def test_a_runtime_is_lent_all_of_a_rollout_that_a_running_one_has():
     kept = {"info", "stop_condition", "_owner"}
-    assert {field.name.replace("_tree", "tree") for field in dataclasses.fields(Rollout)} - kept == set(
+    assert {field.name.replace("_record", "record") for field in dataclasses.fields(Rollout)} - kept == set(
         View.__struct_fields__
     )
 

@@ -1,0 +1,191 @@
+"""Several agents in one rollout, and credit for single turns."""
+
+import aiohttp
+import pytest
+
+from envserver import (
+    Harness,
+    HarnessConfig,
+    Sandbox,
+    Task,
+    Taskset,
+    TasksetConfig,
+    group_reward,
+    reward,
+    to_arrays,
+)
+from tests.support import coins
+from tests.support.conversations import assert_exact, user
+from tests.support.engine import Say, StandIn
+from tests.support.rollouts import name_of, rollout, worker
+
+
+class Duel(Taskset[Task, TasksetConfig]):
+    agents = ("a", "b")
+
+    def load_tasks(self):
+        return [Task(prompt="Play.")]
+
+    @reward
+    def win(self, task, rollout):
+        rollout.info["replies"] = {name: agent.reply for name, agent in rollout.agents.items()}
+        return {"a": 1.0, "b": -1.0}
+
+    @reward(weight=0.5)
+    async def showed_up(self, task, rollout):
+        return 1.0
+
+
+def harness(play):
+    class Scripted(Harness[HarnessConfig]):
+        async def run(self, episode):
+            await play(episode)
+
+    return name_of(Scripted)
+
+
+def echo(body):
+    return f"re: {body['messages'][-1]['content']}"
+
+
+async def duel(episode):
+    histories = {"a": [], "b": []}
+    for move, name in enumerate("abab"):
+        histories[name].append(user("Play." if move < 2 else f"move {move}"))
+        histories[name].append((await episode.agent(name).complete(histories[name])).message)
+
+
+async def test_each_agent_has_its_own_branch_and_reward_even_from_the_same_prompt():
+    with StandIn(echo) as engine:
+        output = await rollout(Duel, engine.url, harness=harness(duel), limits={"max_turns": 2})
+    assert_exact(output, engine.calls)
+    assert (output.rewards, output.reward, output.stop_condition) == ({"a": 1.5, "b": -0.5}, 0.5, "completed")
+    assert [(branch.agent, branch.reward) for branch in output.branches] == [("a", 1.5), ("b", -0.5)]
+    messages = output.prompt + output.completion
+    said = [(turn.agent, turn.branch, messages[turn.message]["content"]) for turn in output.trajectory]
+    assert said == [("a", 0, "re: Play."), ("b", 1, "re: Play."), ("a", 0, "re: move 2"), ("b", 1, "re: move 3")]
+    assert output.parents == [-1, 0, 1, 2, -1, 4, 5, 6]
+    assert output.info["replies"] == {"a": "re: move 2", "b": "re: move 3"}
+    assert (output.metrics["win/b"], output.metrics["forks"]) == (-1.0, 0)
+    assert to_arrays([output]).reward[:, 0].tolist() == [1.5, -0.5]
+
+
+async def test_an_untrained_agent_has_no_loss_and_may_use_the_operators_model():
+    async def run(episode):
+        await episode.agent("a").complete([user("Play.")])
+        await episode.agent("b", train=False).complete([user("Answer.")])
+        await episode.agent("referee", train=False, model="big").complete([user("Who won?")])
+
+    with StandIn(echo) as engine, StandIn(echo, token_ids=False) as other:
+        models = {"big": {"model": "big-1", "inference_url": other.url, "temperature": 0}}
+        output = await rollout(Duel, engine.url, harness=harness(run), models=models, sampling={"max_tokens": 99})
+    assert_exact(output, engine.calls[:1])
+    assert output.rewards == {"a": 1.5}
+    assert output.info["replies"] == {"a": "re: Play.", "b": "re: Answer.", "referee": "re: Who won?"}
+    assert (engine.calls[1].body["max_tokens"], other.calls[0].body["temperature"]) == (99, 0)
+    referee = output.untrained["referee"]
+    assert (referee.model, referee.messages[-1]["content"], referee.turns[0].after) == ("big-1", "re: Who won?", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "c"}, "trains no agent 'c'"),
+        ({"name": "b", "model": "big"}, "its model is the trainer's"),
+        ({"name": "c", "train": False, "model": "http://elsewhere"}, "configured no model"),
+        ({"name": "a", "train": False}, "first used with train=True"),
+    ],
+)
+async def test_a_misused_agent_is_an_error_even_if_the_harness_carries_on(options, message):
+    async def run(episode):
+        await episode.agent("a").complete([user("Play.")])
+        with pytest.raises(Exception, match=message):
+            episode.agent(**options)
+
+    with StandIn() as engine:
+        output = await rollout(Duel, engine.url, harness=harness(run))
+    assert (output.rewards, output.error.type, output.branches[0].reward) == ({}, "HarnessError", None)
+
+
+@pytest.mark.parametrize("value", [{"a": 1}, {"a": 1, "b": 0, "c": 0}, {"a": 1, "b": float("nan")}])
+async def test_a_dict_needs_a_number_for_each_agent(value):
+    class Odd(Duel):
+        async def win(self, task, rollout):
+            return value
+
+    with StandIn() as engine:
+        assert (await rollout(Odd, engine.url, harness=harness(duel))).error.type == "ScoringError"
+
+
+async def test_an_agent_may_have_copies_and_another_may_never_move():
+    class BestOfTwo(Duel):
+        async def win(self, task, rollout):
+            return {name: float(agent.reply == "re: a#2") for name, agent in rollout.agents.items()}
+
+    async def run(episode):
+        for name in ("a", "a#2"):
+            await episode.agent(name).complete([user(name)])
+
+    with StandIn(echo) as engine:
+        assert (await rollout(BestOfTwo, engine.url, harness=harness(run))).rewards == {"a": 0.5, "a#2": 1.5}
+
+
+async def test_each_agent_has_a_proxy_secret_of_its_own():
+    async def run(episode):
+        async with aiohttp.ClientSession() as http:
+            for name in "ba":
+                access = await episode.proxy(name)
+                headers = {"Authorization": f"Bearer {access.secret}"}
+                await http.post(f"{access.url}/v1/chat/completions", json={"messages": [user(name)]}, headers=headers)
+
+    with StandIn(echo) as engine:
+        output = await rollout(Duel, engine.url, harness=harness(run))
+    assert output.info["replies"] == {"b": "re: b", "a": "re: a"}
+
+
+async def test_a_group_reward_may_score_each_agent():
+    class Ranked(Duel):
+        @group_reward
+        def rank(self, task, rollouts):
+            rollouts[1].credit(4, agent="a")
+            return [{"a": 10.0, "b": 20.0}, 0.0]
+
+    with StandIn() as engine:
+        async with worker(Ranked, engine.url, harness=harness(duel)) as run:
+            outputs = await run(n=2)
+    assert [output.rewards for output in outputs] == [{"a": 11.5, "b": 19.5}, {"a": 5.5, "b": -0.5}]
+
+
+def collector(body):
+    return Say(tool_calls=[("pick", {})]) if len(body["messages"]) == 1 else "Verdict: yes"
+
+
+@pytest.mark.parametrize("placement", ["beside", "runtime"])
+async def test_credit_from_a_tool_a_user_and_a_reward_lands_on_each_turns_last_token(placement):
+    with StandIn(collector) as engine:
+        options = {"tools": {"coins": {"placement": placement}}}
+        output = await rollout(coins.__file__, engine.url, taskset_options=options)
+    assert [turn.credit for turn in output.trajectory] == [-1.75, 0.5, 0.5]
+    assert output.reward == output.branches[0].reward == 2 - 0.75
+    spans = [[turn.branch, turn.start, turn.end] for turn in output.trajectory]
+    assert output.info["spans"] == [[*span, credit] for span, credit in zip(spans, [0.25, 0.5, 0.5], strict=True)]
+    arrays = to_arrays([output, output], pack_to=2 * len(output.branches[0]))
+    ends = [end - 1 + offset for offset in (0, len(output.branches[0])) for _, _, end in spans]
+    assert arrays.token_credit[0].nonzero()[0].tolist() == ends
+    assert arrays.token_credit[0, ends].tolist() == [-1.75, 0.5, 0.5] * 2
+    saved = {name: (each.messages[-1]["content"], each.turns[0].after) for name, each in output.untrained.items()}
+    assert saved == {"user": ("Verdict: yes", 2), "judge": ("Verdict: yes", 4)}
+    assert output.untrained["judge"].turns[0].usage.completion_tokens == 13
+
+
+async def test_a_fresh_sandbox_has_none_of_the_rollouts_files():
+    class Apart(Duel):
+        sandbox = Sandbox()
+
+        async def finalize(self, task, rollout):
+            await (await rollout.runtime()).write("mine", "1")
+            async with rollout.fresh_sandbox() as fresh:
+                rollout.info["listing"] = (await fresh.run("touch theirs; ls")).stdout
+
+    with StandIn() as engine:
+        assert (await rollout(Apart, engine.url, harness=harness(duel))).info["listing"] == "theirs\n"
