@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from envserver.protocol.client import Client as Client
     from envserver.protocol.errors import AuthenticationError as AuthenticationError
     from envserver.protocol.errors import EnvServerError as EnvServerError
+    from envserver.protocol.errors import PauseLapsed as PauseLapsed
     from envserver.protocol.errors import RequestError as RequestError
     from envserver.protocol.errors import ServerUnavailable as ServerUnavailable
     from envserver.protocol.output import Branch as Branch
@@ -52,7 +53,7 @@ _EXPORTS = {
     "_adapters.verl": ("VerlAgentLoop",),
     "_arrays": ("to_arrays",),
     "protocol.client": ("AsyncClient", "Client"),
-    "protocol.errors": ("AuthenticationError", "EnvServerError", "RequestError", "ServerUnavailable"),
+    "protocol.errors": ("AuthenticationError", "EnvServerError", "PauseLapsed", "RequestError", "ServerUnavailable"),
     "protocol.output": ("Branch", "RolloutOutput"),
     "workers.authoring.content": ("Image", "Improvise"),
     "workers.authoring.decorators": ("group_reward", "metric", "reward", "stop"),

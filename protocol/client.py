@@ -11,14 +11,16 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Generic, Self, TypeVar
 
+from envserver.protocol import features
 from envserver.protocol import messages as wire
 from envserver.protocol.batch_builder import BatchBuilder
 from envserver.protocol.batches import AsyncBatches, Batches, StartBatches
 from envserver.protocol.connection import Connection
 from envserver.protocol.dialer import normalize
 from envserver.protocol.errors import RequestError
+from envserver.protocol.holds import OnAnswer
 from envserver.protocol.keys import KeyFile
-from envserver.protocol.ledger import Ledger, OnAnswer, Query
+from envserver.protocol.ledger import Ledger, Query
 from envserver.protocol.mix import Mix, not_weights, read_position
 from envserver.protocol.output import RolloutOutput
 from envserver.protocol.status import Status
@@ -145,9 +147,29 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
     def _ask(self, query: type[Query]) -> Future[Any]:
         return self._request(lambda ledger, on_answer: ledger.ask(query, on_answer))
 
-    def _set_policy(self, version: int | None = None, paused: bool | None = None, drain: bool = False) -> Future[Any]:
-        version = convert({"revision": 0, "version": version}, wire.SetPolicy).version
-        return self._request(lambda ledger, on_answer: ledger.set_policy(on_answer, version, paused, bool(drain)))
+    def _set_policy(
+        self, model: str | None, version: int | None = None, paused: bool | None = None, drain: bool = False
+    ) -> Future[Any]:
+        version = convert({"revision": 0, "version": version, "model": model}, wire.SetPolicy).version
+
+        def send(ledger: Ledger, on_answer: OnAnswer) -> None:
+            ledger.set_policy(on_answer, version, paused, bool(drain), model)
+
+        def check_and_send(ledger: Ledger, on_answer: OnAnswer) -> None:
+            def on_info(info: wire.ServerInfo | Exception) -> None:
+                if isinstance(info, Exception):
+                    on_answer(info)
+                    return
+                try:
+                    features.require(info.features, "models", "model=")  # an older server would apply it to all
+                except RequestError as error:
+                    on_answer(error)
+                else:
+                    send(ledger, on_answer)
+
+            ledger.ask(wire.GetInfo, on_info)
+
+        return self._request(send if model is None else check_and_send)
 
     def _request(self, action: Callable[[Ledger, OnAnswer], None]) -> Future[Any]:
         future: Future[Any] = Future()
@@ -191,20 +213,22 @@ class Client(_BaseClient[Generator[RolloutOutput, None, None], Generator[list[Ro
         status: Status = self._ask(wire.GetStatus).result()
         return status
 
-    def pause(self, *, drain: bool = True) -> None:
-        """Holds every rollout of the server before its next model call, with its sandbox, and its clock stopped.
+    def pause(self, *, drain: bool = True, model: str | None = None) -> None:
+        """Holds every rollout of the server, or of one `model`, before its next model call, with its clock stopped.
 
         Returns once no call is open; or, without `drain`, once no more can start, for a trainer that then has the
-        engine abort or freeze the open ones. The pause ends by `resume`, or when this client goes.
+        engine abort or freeze the open ones. The pause ends by this client's `resume`, or when this client goes.
+        If it lapses because this client was silent for too long, the next of these three calls raises `PauseLapsed`.
         """
-        self._set_policy(paused=True, drain=drain).result()
+        self._set_policy(model, paused=True, drain=drain).result()
 
-    def resume(self) -> None:
-        self._set_policy(paused=False).result()
+    def resume(self, *, model: str | None = None) -> None:
+        """Ends this client's pause of the server, or of one `model`. Other pauses go on."""
+        self._set_policy(model, paused=False).result()
 
-    def set_policy_version(self, version: int) -> None:
+    def set_policy_version(self, version: int, *, model: str | None = None) -> None:
         """Labels the tokens of later model calls, and keeps them off the prefix cache of earlier weights."""
-        self._set_policy(version).result()
+        self._set_policy(model, version).result()
 
     def _batches(self, start: StartBatches) -> Batches:
         return Batches(start, self.info)
@@ -246,14 +270,14 @@ class AsyncClient(
         status: Status = await asyncio.wrap_future(self._ask(wire.GetStatus))
         return status
 
-    async def pause(self, *, drain: bool = True) -> None:
-        await asyncio.wrap_future(self._set_policy(paused=True, drain=drain))
+    async def pause(self, *, drain: bool = True, model: str | None = None) -> None:
+        await asyncio.wrap_future(self._set_policy(model, paused=True, drain=drain))
 
-    async def resume(self) -> None:
-        await asyncio.wrap_future(self._set_policy(paused=False))
+    async def resume(self, *, model: str | None = None) -> None:
+        await asyncio.wrap_future(self._set_policy(model, paused=False))
 
-    async def set_policy_version(self, version: int) -> None:
-        await asyncio.wrap_future(self._set_policy(version))
+    async def set_policy_version(self, version: int, *, model: str | None = None) -> None:
+        await asyncio.wrap_future(self._set_policy(model, version))
 
     def _batches(self, start: StartBatches) -> AsyncBatches:
         return AsyncBatches(start, self.info)

@@ -21,5 +21,9 @@ class ServerUnavailable(EnvServerError):
     """No server answered in time."""
 
 
+class PauseLapsed(EnvServerError):
+    """A pause ended without `resume`, because the server did not hear from its client for a whole lease."""
+
+
 class AuthenticationError(EnvServerError):
     """The keys of the two sides do not match, or a key file cannot be read."""

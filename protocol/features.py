@@ -4,7 +4,10 @@ from collections.abc import Collection
 
 from envserver.protocol.errors import RequestError
 
-OFFERED: tuple[str, ...] = ("code",)
+OFFERED: tuple[str, ...] = (
+    "code",
+    "models",
+)
 """What a server of this release can do. It lists them in `ServerInfo.features`."""
 
 READ: tuple[str, ...] = ("agents",)

@@ -9,13 +9,13 @@ from envserver.protocol import features
 from envserver.protocol import messages as wire
 from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.framing import Letter
+from envserver.protocol.holds import Holds, OnAnswer
 from envserver.protocol.output import RolloutError
 
 Ending = bytes | wire.Failed | EnvServerError
 """A result's payload, a failure that had no worker, or an error to raise."""
 Recipient = Callable[[wire.Run, Ending], None]
 Query = wire.GetInfo | wire.GetStatus
-OnAnswer = Callable[[Any], None]
 
 _RESENT_BYTES = 32 << 20
 """Most bytes sent again per heartbeat. The server counts its room in rollouts, and may refuse these for size."""
@@ -35,11 +35,9 @@ class Ledger:
         """Seconds for which something has been waiting on a server that is silent, or has no worker."""
         self.silent_for = 0.0
         self.capacity = 0
-        self.policy_version = 0
         self._open: dict[int, _Open] = {}
         self._waiters: dict[type[Query], list[OnAnswer]] = {wire.GetInfo: [], wire.GetStatus: []}
-        self._policy: wire.SetPolicy | None = None
-        self._policy_waiters: list[OnAnswer] = []
+        self._holds = Holds()
         self._deadlines: list[tuple[float, int, float]] = []
         self._outbox: list[Letter[Any]] = []
         self._acks: list[int] = []
@@ -53,9 +51,15 @@ class Ledger:
         if self._acks:
             letters.insert(0, (wire.Ack(self._acks), b""))  # first, to make room for the requests behind it
             self._acks = []
-        if self._policy and letters:
-            letters.insert(0, (self._policy, b""))
+        if letters:
+            letters[:0] = [(message, b"") for message in self._holds.messages]
         return letters
+
+    def policy_version(self, model: str) -> int:
+        """Returns a model's current version, as far as this client knows. Safe from any thread."""
+        pong = self._latest_pong
+        known = self._holds.version(model), pong.versions.get(model), self._holds.version(None), pong.policy_version
+        return next(version for version in known if version is not None)
 
     def submit(self, run: wire.Run, payload: bytes, recipient: Recipient, timeout: float | None = None) -> None:
         run.id, run.reads = self._next_id, features.READ
@@ -69,17 +73,10 @@ class Ledger:
         self._waiters[query].append(on_answer)
         self._outbox.append((query(), b""))
 
-    def set_policy(self, on_answer: OnAnswer, version: int | None, paused: bool | None, drain: bool) -> None:
-        """Changes the policy, and calls `on_answer` once every worker obeys. None leaves a value as it is."""
-        old = self._policy or wire.SetPolicy(0)
-        self._policy = wire.SetPolicy(
-            old.revision + 1,
-            old.version if version is None else version,
-            old.paused if paused is None else paused,
-            drain or (old.drain and bool(self._policy_waiters)),
-        )
-        self.policy_version = self.policy_version if version is None else version
-        self._policy_waiters.append(on_answer)
+    def set_policy(
+        self, on_answer: OnAnswer, version: int | None, paused: bool | None, drain: bool, model: str | None = None
+    ) -> None:
+        self._holds.change(on_answer, model, version, paused, drain)
         self.ping()
 
     def cancel(self, recipient: Recipient) -> None:
@@ -91,23 +88,24 @@ class Ledger:
             entry.recipient(entry.run, error)
         for query in self._waiters:
             self._answer(query, error)
-        self._confirm_policy(error)
+        self._holds.abandon(error)
 
     def leave(self, error: EnvServerError) -> None:
         self.abandon(error)
-        if self._policy and self._policy.paused:
-            self.set_policy(lambda _: None, None, paused=False, drain=False)
+        self._holds.leave()
+        if self._holds.messages:
+            self.ping()
 
     def ping(self) -> None:
         self._next_ping = self._now + wire.HEARTBEAT
         pong = self._latest_pong
-        self._outbox.append((wire.Ping(list(self._open), self._next_id, pong.epoch, pong.mark), b""))
+        self._outbox.append((wire.Ping(list(self._open), self._next_id, pong.epoch, pong.mark, pong.holders), b""))
         self._outbox += [(query(), b"") for query, waiters in self._waiters.items() if waiters]
 
     def tick(self, elapsed: float) -> None:
         self._now += elapsed
         waited = min(elapsed, wire.HEARTBEAT)  # a longer gap was this process standing still, not the server
-        waiting = self._open or self._policy_waiters or any(self._waiters.values())
+        waiting = self._open or self._holds.waiting or any(self._waiters.values())
         self.stalled_for = self.stalled_for + waited if waiting else 0.0
         self.silent_for += waited
         self._expire()
@@ -130,8 +128,8 @@ class Ledger:
                 self._end(id_, RequestError(message.code, message.message))
             case wire.Refused():
                 self.abandon(RequestError(message.code, message.message))
-            case wire.PolicySet(revision=revision) if self._policy and revision == self._policy.revision:
-                self._confirm_policy(None)
+            case wire.PolicySet():
+                self._holds.confirm(message)
             case wire.InfoReply(info=info) if info:
                 self._answer(wire.GetInfo, info)
             case wire.StatusReply():
@@ -144,8 +142,6 @@ class Ledger:
     def _resend(self, pong: wire.Pong) -> None:
         self._latest_pong = pong
         self.capacity = pong.capacity
-        if self._policy is None or self._policy.version is None:
-            self.policy_version = pong.policy_version
         if pong.capacity:
             self.stalled_for = 0.0
         room = _RESENT_BYTES
@@ -158,11 +154,6 @@ class Ledger:
         waiters, self._waiters[query] = self._waiters[query], []
         for on_answer in waiters:
             on_answer(answer)
-
-    def _confirm_policy(self, error: EnvServerError | None) -> None:
-        waiters, self._policy_waiters = self._policy_waiters, []
-        for on_answer in waiters:
-            on_answer(error)
 
     def _withdraw(self, ids: list[int]) -> list[_Open]:
         if ids:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from envserver.protocol.catalog import Catalog, Endpoint, TasksetInfo
 from envserver.protocol.errors import RequestError
 from envserver.protocol.output import RolloutError, RolloutOutput
-from envserver.protocol.policy import PolicyState, Version
+from envserver.protocol.policy import Holder, ModelName, PolicyState, Version
 from envserver.protocol.status import Outcome, Status, Vitals
 
 VERSION = 1
@@ -132,6 +132,8 @@ class Ping(WireMessage):
     epoch: _Id = 0
     seen: _Id = 0
     """`epoch` and `mark` of the latest `Pong`. A result sent before it, and still open, was lost."""
+    holders: Annotated[list[Holder], Meta(max_length=1 << 16)] = []
+    """From that `Pong` too, so that a restarted broker knows whom to wait for."""
 
 
 class SetPolicy(WireMessage):
@@ -146,6 +148,15 @@ class SetPolicy(WireMessage):
     paused: bool = False
     drain: bool = False
     """Confirm only once no model call is open."""
+    model: ModelName | None = None
+    """None is the whole server."""
+    updates: _Id = 0
+    """Counts the times that the client has set `version`, since the same number may name new weights."""
+    restores: bool = False
+    """A broker has confirmed this version before, so it must not replace one that was set since."""
+    paused_in: _Id = 0
+    """The epoch in which the client's pause was last confirmed, until its end is confirmed too."""
+    leaving: bool = False
 
 
 class GetInfo(WireMessage):
@@ -192,12 +203,19 @@ class Pong(WireMessage):
     missing: list[_Id] = []
     """Open requests that the broker does not have, and has room for."""
     policy_version: Version = 0
+    versions: dict[str, Version] = {}
+    """Of the models that have their own."""
+    holders: list[Holder] = []
 
 
 class PolicySet(WireMessage):
     """Every worker now obeys that `SetPolicy`."""
 
     revision: _Id
+    model: str | None = None
+    epoch: _Id = 0
+    lapse: _Id = 0
+    """If not 0, a pause of this client has lapsed. Each lapse has its own number."""
 
 
 class InfoReply(WireMessage):
@@ -223,6 +241,8 @@ class Join(WireMessage):
     capacity: Annotated[int, Meta(ge=1)]
     catalog: Catalog
     config_digest: str
+    holders: list[Holder] = []
+    """From the latest `Beat`, which may be an earlier broker's."""
 
 
 class Pulse(WireMessage):
@@ -234,6 +254,8 @@ class Pulse(WireMessage):
     vitals: Vitals
     policy_seen: _Id = 0
     """The revision of the policy that the worker obeys."""
+    generating: list[str] = []
+    """The models to which it has calls open."""
 
 
 class Finished(WireMessage):
@@ -270,6 +292,7 @@ class Beat(WireMessage):
     policy: PolicyState = PolicyState()
     models: dict[str, PolicyState] = {}
     """The models whose state is not `policy`. Its revision counts their changes too."""
+    holders: list[Holder] = []
 
 
 class Assign(WireMessage):

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 Version = Annotated[int, Meta(ge=0, lt=2**31)]
+ModelName = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class PolicyState(Struct, frozen=True, gc=False):
@@ -14,6 +15,13 @@ class PolicyState(Struct, frozen=True, gc=False):
     paused: bool = False
     salt: str = ""
     """Keeps different weights apart in the prefix cache. A run restarted from a checkpoint reuses version numbers."""
+
+
+class Holder(Struct, frozen=True, gc=False):
+    """A client that has paused, or set the version of, one model or else the whole server."""
+
+    client: Annotated[str, Meta(max_length=16)]
+    model: ModelName | None = None
 
 
 def staleness_message(oldest: int, current: int, allowed: int | None) -> str | None:

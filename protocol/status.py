@@ -18,12 +18,16 @@ class Outcome(Struct, array_like=True, gc=False):
     """Seconds of the run stage that were not spent waiting for the model."""
     finalize: float = 0.0
     score: float = 0.0
+    early: bool = False
+    """It failed before its first model call."""
+    message: str = ""
+    """The start of the error's message."""
 
 
 STAGES = ("setup", "model", "harness", "finalize", "score")
 
 
-class Vitals(Struct, gc=False):
+class Vitals(Struct):
     loop_lag: float = 0.0
     """Seconds by which the event loop was late, at worst, since the previous heartbeat."""
     cpu: float = 0.0
@@ -33,6 +37,20 @@ class Vitals(Struct, gc=False):
     paused: bool = False
     """Whether the worker's inference server is down."""
     leaving: bool = False
+    sick_replicas: dict[str, str] = {}
+    """What is wrong with each inference replica that the worker avoids, by URL."""
+
+
+class Problem(Struct, frozen=True):
+    """A part that is sick."""
+
+    kind: str
+    """worker, replica or taskset."""
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}: {self.reason}"
 
 
 class WorkerStatus(Struct):
@@ -77,3 +95,6 @@ class Status(Struct, kw_only=True):
     bottleneck: str
     """inference, environment or trainer."""
     diagnosis: str
+    problems: list[Problem] = []
+    models: dict[str, PolicyState] = {}
+    """The models that have a pause or a version of their own."""

@@ -203,7 +203,7 @@ class Stream:
         """Turns stale rollouts into errors. Workers check too, but the policy may have moved on since."""
         if self._order.max_staleness is None:
             return
-        current = self._connection.ledger.policy_version
+        current = self._connection.ledger.policy_version(self._order.model or self._info.endpoint.model)
         for output in outputs:
             message = staleness_message(output.policy_version, current, self._order.max_staleness)
             if message and output.trajectory and not output.errors:

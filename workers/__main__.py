@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import os
-import resource
 import sys
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from envserver.protocol.keys import KeyFile
 from envserver.workers import logs
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import ConfigError
+from envserver.workers.process import open_files
 from envserver.workers.process.broker_link import BrokerLink
 from envserver.workers.process.parent_link import ParentLink
 from envserver.workers.running.environment import Environment
@@ -28,7 +28,6 @@ from envserver.workers.user_code import explain
 log = structlog.get_logger()
 
 _COMPLAIN_EVERY = 5
-_OPEN_FILES = 2**16
 
 
 async def _fetch_welcome(address: str, key: KeyFile | None) -> wire.Welcome:
@@ -62,6 +61,8 @@ def _run(parent: ParentLink, name: str, address: str, key_file: str | None = Non
     welcome = uvloop.run(_fetch_welcome(address, key))
     config = RolloutConfig.model_validate_json(welcome.config)
     environments = {label: Environment(label, choice, config) for label, choice in config.tasksets.items()}
+    has_sandboxes = any(environment.needs_setup for environment in environments.values())
+    open_files.warn_if_too_low(config.worker.concurrency, has_sandboxes)
     plain_methods = [method for environment in environments.values() for method in environment.rubric.plain_methods]
     graders = Graders(plain_methods, config.worker.graders)  # forks, so it comes before the loop and its sockets
 
@@ -80,21 +81,13 @@ def _run(parent: ParentLink, name: str, address: str, key_file: str | None = Non
     uvloop.run(serve())
 
 
-def _allow_more_files() -> None:
-    """Each rollout holds a connection or two."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    soft = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-
-
 def main(descriptor: str, name: str, address: str, key_file: str | None = None) -> int:
     logs.configure()
     structlog.contextvars.bind_contextvars(worker=name)
     parent = ParentLink(int(descriptor), address)
     parent.watch()
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
-    _allow_more_files()
+    open_files.raise_limit()
     try:
         _run(parent, name, address, key_file)
     except Exception as error:

@@ -73,7 +73,9 @@ class ClientHandler:
                 state.deliver(job)
         missing = [id_ for id_ in ping.open if id_ not in client.jobs][: max(0, self._room(client)[0])]
         state.mark += 1
-        pong = wire.Pong(state.epoch, state.mark, state.capacity, missing, state.policy.version)
+        pong = wire.Pong(
+            state.epoch, state.mark, state.capacity, missing, state.policy.version, state.versions, state.holders
+        )
         state.commands.append(ToClient(client.peer, pong))
 
 

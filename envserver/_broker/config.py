@@ -31,6 +31,8 @@ class BrokerOptions(Options):
     """Seconds of silence after which a client's rollouts are cancelled. It sends them again if it returns."""
     poison_limit: PositiveInt = 3
     """Workers that a request may take down, running alone, before it ends as a WorkerLost error."""
+    max_reruns: NonNegativeInt = 2
+    """Times that a request runs again, on another worker, after a HostError or a fault before its first model call."""
     drain_wait: NonNegativeFloat = 600
     """Seconds that running rollouts get to finish after SIGTERM."""
     idle_worker_wait: NonNegativeFloat = 60

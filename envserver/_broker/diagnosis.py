@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from envserver._broker import problems
 from envserver._broker.state import BrokerState
 from envserver._broker.tally import Tally
 from envserver.protocol.status import Status, Totals, WorkerStatus
@@ -24,7 +25,7 @@ def status(state: BrokerState, tally: Tally) -> Status:
         requeued=state.requeued,
         workers_lost=tally.workers_lost,
         workers=[
-            WorkerStatus(worker.peer.decode(errors="replace"), worker.running, worker.capacity, worker.vitals)
+            WorkerStatus(worker.name, worker.running, worker.capacity, worker.vitals)
             for worker in state.workers.values()
         ],
         tasksets=tally.tasksets,
@@ -32,6 +33,8 @@ def status(state: BrokerState, tally: Tally) -> Status:
         recent_seconds=seconds,
         bottleneck=bottleneck,
         diagnosis=diagnosis,
+        models=state.models,
+        problems=problems.find(state, tally),
     )
 
 
@@ -55,8 +58,16 @@ def _diagnose(state: BrokerState, recent: Totals) -> tuple[str, str]:
         return "environment", "no worker is ready"
     if any(worker.vitals.paused for worker in state.workers.values()):
         return "inference", "the inference server is down, so rollouts are held"
+    if state.awaited:
+        return (
+            "trainer",
+            "the broker has restarted, and holds model calls until a trainer restores its pause or version",
+        )
     if state.policy.paused:
         return "trainer", "the trainer has paused the rollouts"
+    paused = sorted(model for model, policy in state.models.items() if policy.paused)
+    if paused and not any(worker.vitals.model_calls for worker in state.workers.values()):
+        return "trainer", f"a trainer has paused {', '.join(paused)}"
     if not state.running:
         return "trainer", "results are not being collected" if state.undelivered else "no rollouts are being asked for"
     if workers_are_saturated(state):

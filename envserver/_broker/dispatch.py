@@ -1,41 +1,80 @@
 """Chooses what runs next, and where."""
 
 import heapq
+import math
 
+from envserver._broker import health
 from envserver._broker.state import BrokerState, Job, Lane, Worker
 
 
 def dispatch(state: BrokerState, max_undelivered_bytes: int) -> None:
     if not state.queued or state.draining:
         return
-    workers = [worker for worker in state.workers.values() if worker.takes_work]
-    if state.suspects:
-        workers = _quarantine_suspects(state, workers)
-    roomiest = [
-        (worker.running - worker.capacity, index, worker)
-        for index, worker in enumerate(workers)
-        if worker.running < worker.capacity and not _holds_suspects(worker)
-    ]
-    heapq.heapify(roomiest)
+    available = health.available(state)
+    workers = _quarantine_suspects(state, available) if state.suspects else available
+    open_workers = {worker for worker in workers if worker.running < worker.capacity and not _holds_suspects(worker)}
     lanes = [lane for lane in state.lanes.values() if lane.client.result_bytes < max_undelivered_bytes]
-    while roomiest and lanes:
+    choosers: dict[tuple[str, tuple[bytes, ...]], _Chooser] = {}
+    while open_workers and lanes:
         lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_turn_order)
-        job = next(iter(lane.jobs))
-        _, index, worker = roomiest[0]
-        if not worker.fits(job):
-            heapq.heappop(roomiest)  # a smaller worker may be idle; smaller jobs must not overtake, or groups starve
-            continue
-        state.start(job, worker)
-        lane.last_served = job.ticket
-        heapq.heapreplace(roomiest, (worker.running - worker.capacity, index, worker))
-        if not lane.jobs:
+        job, key = next(iter(lane.jobs)), (lane.taskset, lane.failed_on)
+        chooser = choosers.get(key) or choosers.setdefault(key, _Chooser(state, lane, available, open_workers))
+        if worker := chooser.choose(job):
+            state.start(job, worker)
+            lane.last_served = job.ticket
+            if worker.running >= worker.capacity:
+                open_workers.remove(worker)
+        if not worker or not lane.jobs:
             lanes.remove(lane)
 
 
+class _Chooser:
+    """Finds the roomiest of the workers that a lane's jobs may run on, during one dispatch."""
+
+    def __init__(self, state: BrokerState, lane: Lane, available: list[Worker], open_workers: set[Worker]) -> None:
+        self._state = state
+        self._open = open_workers
+        self._ailing = health.ailing(available, lane.taskset)
+        self._on_trial = {worker for worker in self._ailing if health.is_on_trial(worker, lane.taskset)}
+        allowed = health.best_for_rerun(available, lane.taskset, lane.failed_on) if lane.failed_on else available
+        self._roomiest = [
+            (self._rank(worker), index, worker) for index, worker in enumerate(allowed) if worker in open_workers
+        ]
+        heapq.heapify(self._roomiest)
+
+    def _rank(self, worker: Worker) -> float:
+        """A trial comes first, or a sick worker would get none while the others have room."""
+        return -math.inf if worker in self._on_trial else worker.running - worker.capacity
+
+    def choose(self, job: Job) -> Worker | None:
+        """Returns the worker on which the caller must now start this job, if any."""
+        while self._roomiest:
+            rank, index, worker = self._roomiest[0]
+            if worker not in self._open or not self._may_start(worker, job):
+                heapq.heappop(self._roomiest)
+            elif rank != (current := self._rank(worker)):
+                heapq.heapreplace(self._roomiest, (current, index, worker))
+            elif worker.peer in job.failed_on and self._state.now < job.not_before:
+                return None
+            elif not worker.fits(job):
+                self._open.remove(worker)  # smaller jobs must not overtake, or groups starve
+            else:
+                if worker in self._on_trial:
+                    health.begin_trial(self._state, worker, job.run.taskset)
+                return worker
+        return None
+
+    def _may_start(self, worker: Worker, job: Job) -> bool:
+        if worker in self._on_trial:
+            return health.is_due_a_trial(self._state, worker, job.run.taskset)
+        return worker not in self._ailing or health.has_share_left(worker, job.run.taskset)
+
+
 def _turn_order(lane: Lane) -> tuple[int, ...]:
-    """Ranks a lane, lowest first: by priority, then the client with the least running, then its taskset likewise."""
+    """Ranks a lane, lowest first: by priority, the client with the least running, its taskset likewise, then reruns."""
     client = lane.client
-    return -lane.priority, client.running, client.last_served, client.running_by_taskset[lane.taskset], lane.last_served
+    by_taskset = client.running_by_taskset[lane.taskset]
+    return -lane.priority, client.running, client.last_served, by_taskset, -len(lane.failed_on), lane.last_served
 
 
 def _holds_suspects(worker: Worker) -> bool:
@@ -47,7 +86,8 @@ def _quarantine_suspects(state: BrokerState, workers: list[Worker]) -> list[Work
 
     Returns the workers that are left for other work.
     """
-    quarantine = sorted(workers, key=lambda worker: (not _holds_suspects(worker), worker.running))
+    ailing = health.ailing(workers, next(iter(state.suspects)).run.taskset)
+    quarantine = sorted(workers, key=lambda worker: (worker in ailing, not _holds_suspects(worker), worker.running))
     quarantine = quarantine[: max(1, len(workers) // 2)]
     while state.suspects:
         job = next(iter(state.suspects))

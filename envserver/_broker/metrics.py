@@ -28,8 +28,9 @@ async def serve_metrics(address: str, status: Callable[[], Status]) -> AsyncIter
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        state = status().state
-        return web.Response(text=f"{state}\n", status=200 if state == "serving" else 503)
+        now = status()
+        text = "".join(f"{line}\n" for line in (now.state, *now.problems))
+        return web.Response(text=text, status=200 if now.state == "serving" else 503)
 
     app = web.Application()
     app.add_routes([web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)])
@@ -62,12 +63,18 @@ def _broker(status: Status) -> Iterator[Metric]:
     yield _gauge("running", "Rollouts on workers.", {(): status.running})
     yield _gauge("undelivered", "Finished rollouts that no client has acknowledged.", {(): status.undelivered})
     yield _gauge("policy_version", "As the trainer last set it.", {(): status.policy.version})
+    versions: Samples = {(model,): policy.version for model, policy in status.models.items()}
+    yield _gauge("model_policy_version", "Of each model that has a pause or a version of its own.", versions, "model")
     yield _gauge("clients", "Clients with open requests.", {(): status.clients})
     yield _gauge("workers", "Workers that have joined.", {(): len(status.workers)})
     yield _gauge("capacity", "Rollouts that can run at once.", {(): sum(worker.capacity for worker in status.workers)})
     causes: Samples = {(cause,): cause == status.bottleneck for cause in ("inference", "environment", "trainer")}
     yield _gauge("bottleneck", "1 for the side that the others wait on.", causes, "side")
-    yield _counter("requeued", "Rollouts started again after a lost worker or message.", {(): status.requeued})
+    sick: Samples = {(problem.kind, problem.name): 1 for problem in status.problems}
+    yield _gauge("sick", "1 for each worker, replica or taskset that keeps failing.", sick, "kind", "name")
+    yield _counter(
+        "requeued", "Rollouts started again after a lost worker or message, or a worker's fault.", {(): status.requeued}
+    )
     yield _counter("workers_lost", "Workers that died or were given up.", {(): status.workers_lost})
 
 

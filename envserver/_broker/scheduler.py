@@ -1,15 +1,16 @@
 """The broker's logic: events in, commands out. It has no I/O and no clock."""
 
-from envserver._broker import diagnosis
+from envserver._broker import diagnosis, problems
 from envserver._broker.clients import ClientHandler
 from envserver._broker.config import ServeConfig
 from envserver._broker.dispatch import dispatch
 from envserver._broker.policy import PolicyHandler
-from envserver._broker.state import BrokerState, Command, ToClient
+from envserver._broker.state import BrokerState, Command, Notice, ToClient
 from envserver._broker.tally import Tally
 from envserver._broker.workers import WorkerHandler
 from envserver.protocol import messages as wire
-from envserver.protocol.status import Status
+from envserver.protocol.policy import Holder
+from envserver.protocol.status import Problem, Status
 
 _ABOUT_REQUESTS = (wire.Run, wire.Ack, wire.Cancel, wire.Ping)
 
@@ -20,11 +21,14 @@ class Scheduler:
         self._tally = Tally()
         self._clients = ClientHandler(self.state, config.broker)
         self._workers = WorkerHandler(self.state, self._tally, config)
-        self._policy = PolicyHandler(self.state, config.broker.client_lease)
+        self._policy = PolicyHandler(self.state, config.broker.client_lease, bool(config.worker_bind))
         self._max_undelivered_bytes = config.broker.max_undelivered_mb << 20
+        self._reported: dict[tuple[str, str], Problem] = {}
 
     def from_client(self, peer: bytes, message: wire.FromClient, payload: bytes = b"") -> None:
         if isinstance(message, _ABOUT_REQUESTS):
+            if isinstance(message, wire.Ping) and message.epoch != self.state.epoch:
+                self.await_holders(message.holders)
             self._clients.receive(peer, message, payload)
         elif isinstance(message, wire.GetInfo):
             self.state.commands.append(ToClient(peer, wire.InfoReply(self.state.info)))
@@ -34,7 +38,13 @@ class Scheduler:
             self._policy.receive(peer, message)
 
     def from_worker(self, peer: bytes, message: wire.FromWorker, payload: bytes = b"") -> None:
+        if isinstance(message, wire.Join):
+            self.await_holders(message.holders)
         self._workers.receive(peer, message, payload)
+
+    def await_holders(self, holders: list[Holder]) -> None:
+        """Takes word of an earlier broker's holders, from a client, a worker or the file that it left."""
+        self._policy.await_holders(holders)
 
     def worker_unreachable(self, peer: bytes) -> None:
         self._workers.unreachable(peer)
@@ -45,9 +55,17 @@ class Scheduler:
     def tick(self, elapsed: float) -> None:
         self._tally.tick(elapsed)
         elapsed = min(elapsed, 2 * wire.HEARTBEAT)  # a longer gap was the broker standing still, not its peers
+        self.state.now += elapsed
         self._clients.tick(elapsed)
         self._policy.tick(elapsed)
         self._workers.tick(elapsed)
+        self._report_problems()
+
+    def _report_problems(self) -> None:
+        before = self._reported
+        self._reported = now = {(found.kind, found.name): found for found in problems.find(self.state, self._tally)}
+        self.state.commands += [Notice(problem) for part, problem in now.items() if part not in before]
+        self.state.commands += [Notice(problem, is_over=True) for part, problem in before.items() if part not in now]
 
     def drain(self) -> None:
         """Starts nothing more. Clients still hold the queued requests, and send them to the next broker."""

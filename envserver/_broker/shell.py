@@ -11,8 +11,9 @@ import zmq
 from envserver._broker.access import Authenticator
 from envserver._broker.binding import bind
 from envserver._broker.config import ServeConfig
+from envserver._broker.holders_file import HoldersFile
 from envserver._broker.scheduler import Scheduler
-from envserver._broker.state import ToClient, ToWorker
+from envserver._broker.state import Notice, Remember, ToClient, ToWorker
 from envserver.protocol import messages as wire
 from envserver.protocol.channel import Channel
 from envserver.protocol.errors import RequestError
@@ -52,6 +53,10 @@ class Shell:
             self.scheduler.worker_unreachable,
             forwards=True,
         )
+        self._holders_file = HoldersFile(self.address)
+        if not config.bind.endswith(":0") and (holders := self._holders_file.read()):
+            log.info("model calls wait for the last broker's trainers", at_most=config.broker.client_lease)
+            self.scheduler.await_holders(holders)
         self._timer = self._loop.call_later(wire.HEARTBEAT, self._tick, time.monotonic())
 
     def worker_exited(self, peer: bytes, reason: str) -> None:
@@ -111,6 +116,7 @@ class Shell:
         now = time.monotonic()
         self._timer = self._loop.call_later(wire.HEARTBEAT, self._tick, now)
         self.scheduler.tick(now - previous)
+        self._holders_file.keep_fresh()
         self._act_soon()
 
     def _act_soon(self) -> None:
@@ -125,6 +131,14 @@ class Shell:
                 self._clients.send(command.message, command.payload, command.peer)
             elif isinstance(command, ToWorker):
                 self._workers.send(command.message, command.payload, command.peer)
+            elif isinstance(command, Remember):
+                self._holders_file.write(command.holders)
+            elif isinstance(command, Notice):
+                problem = command.problem
+                if command.is_over:
+                    log.info("a problem is over", kind=problem.kind, name=problem.name)
+                else:
+                    log.warning("found a problem", kind=problem.kind, name=problem.name, reason=problem.reason)
             else:
                 log.warning("gave a worker up", worker=command.peer.decode(errors="replace"), reason=command.reason)
                 self._on_evict(command.peer)

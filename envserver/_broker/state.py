@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from envserver.protocol import messages as wire
-from envserver.protocol.policy import PolicyState
-from envserver.protocol.status import Vitals
+from envserver.protocol.policy import Holder, PolicyState
+from envserver.protocol.status import Problem, Vitals
 
 
 class ToClient(Struct, frozen=True, gc=False):
@@ -31,7 +31,20 @@ class Evict(Struct, frozen=True, gc=False):
     reason: str
 
 
-Command = ToClient | ToWorker | Evict
+class Notice(Struct, frozen=True, gc=False):
+    """Reports, for the log, that a part has become sick or is well again."""
+
+    problem: Problem
+    is_over: bool = False
+
+
+class Remember(Struct, frozen=True, gc=False):
+    """Lists the holders of pauses and versions, for the next broker to wait for."""
+
+    holders: list[Holder]
+
+
+Command = ToClient | ToWorker | Evict | Notice | Remember
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +62,19 @@ class ClientState:
     silent_for: float = 0.0
 
 
+@dataclass(slots=True)
+class Record:
+    """How one worker has been doing on one taskset. Moments are values of `BrokerState.attempts_ended`."""
+
+    strikes: list[str] = field(default_factory=list)
+    """What it has failed lately. Each completed job strikes half of them off."""
+    error: str = ""
+    failing_since: int = 0
+    completed_at: int = 0
+    next_trial: float = 0.0
+    trial_wait: float = 0.0
+
+
 @dataclass(eq=False, slots=True)
 class Worker:
     """A worker that has joined, and the jobs that it holds."""
@@ -62,6 +88,14 @@ class Worker:
     silent_for: float = 0.0
     unreachable_for: float | None = None
     policy_seen: int = 0
+    generating: list[str] = field(default_factory=list)
+    """The models to which it has calls open."""
+    records: defaultdict[str, Record] = field(default_factory=lambda: defaultdict(Record))
+    """By taskset."""
+
+    @property
+    def name(self) -> str:
+        return self.peer.decode(errors="replace")
 
     @property
     def takes_work(self) -> bool:
@@ -92,15 +126,29 @@ class Job:
     """Workers that died while running this job and no other."""
     max_peers: int | None = None
     """The most jobs that its worker may hold, itself included. Set only on a job suspected of crashing workers."""
+    failed_on: tuple[bytes, ...] = ()
+    """The worker of each attempt that ended in a fault, and was not delivered."""
+    failed_at: int = 0
+    """The value of `BrokerState.attempts_ended` at the last of those."""
+    not_before: float = 0.0
+    """When it may go back to one of those workers."""
+
+    @property
+    def lane_key(self) -> LaneKey:
+        return self.client.peer, self.run.priority, self.run.taskset, self.failed_on
+
+
+LaneKey = tuple[bytes, int, str, tuple[bytes, ...]]
 
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """The queue of one client, priority and taskset."""
+    """The queue of one client, priority and taskset. Jobs that have failed on the same workers have their own."""
 
     client: ClientState
     priority: int
     taskset: str
+    failed_on: tuple[bytes, ...]
     jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     last_served: int = 0
 
@@ -111,13 +159,23 @@ class BrokerState:
         self.info: wire.ServerInfo | None = None
         self.draining = False
         self.policy = PolicyState()
+        self.models: dict[str, PolicyState] = {}
+        """The models whose state is not `policy`."""
+        self.versions: dict[str, int] = {}
+        """The models that have a version of their own."""
+        self.holders: list[Holder] = []
+        self.awaited: list[Holder] = []
+        """Those of `holders` that only an earlier broker has heard from."""
         self.commands: list[Command] = []
         self.clients: dict[bytes, ClientState] = {}
         self.workers: dict[bytes, Worker] = {}
-        self.lanes: dict[tuple[bytes, int, str], Lane] = {}
+        self.lanes: dict[LaneKey, Lane] = {}
         self.suspects: OrderedDict[Job, None] = OrderedDict()
         """Queued jobs that were on two or more workers as they died. They run apart from other work."""
         self.last_ticket = 0
+        self.attempts_ended = 0
+        self.now = 0.0
+        """Seconds of ticks so far."""
         self.mark = 0
         """Counts pongs. A client that has seen a later one than a result's, and still waits, has lost the result."""
         # In rollouts:
@@ -136,7 +194,7 @@ class BrokerState:
         return self.queued + self.running + self.undelivered
 
     def beat(self) -> wire.Beat:
-        return wire.Beat(self.epoch, self.last_ticket, self.policy)
+        return wire.Beat(self.epoch, self.last_ticket, self.policy, self.models, self.holders)
 
     def accept(self, peer: bytes, run: wire.Run, payload: bytes) -> None:
         client = self.clients.get(peer) or self.clients.setdefault(peer, ClientState(peer))
@@ -154,14 +212,21 @@ class BrokerState:
         worker.jobs[job.ticket] = job
         self._count_running(job, worker, job.run.n)
         job.client.last_served = job.ticket
-        self.commands.append(
-            ToWorker(worker.peer, wire.Assign(self.epoch, job.ticket, job.attempts, job.run, self.policy), job.payload)
-        )
+        assign = wire.Assign(self.epoch, job.ticket, job.attempts, job.run, self.policy)
+        if worker.policy_seen < self.policy.revision:
+            assign.models = self.models
+        self.commands.append(ToWorker(worker.peer, assign, job.payload))
 
     def requeue(self, job: Job) -> None:
         self._stop(job)
         self.requeued += job.run.n
         self._enqueue(job).move_to_end(job, last=False)
+
+    def rerun(self, job: Job, failed_on: tuple[bytes, ...], wait: float) -> None:
+        self._stop(job)
+        self.requeued += job.run.n
+        job.failed_on, job.failed_at, job.not_before = failed_on, self.attempts_ended, self.now + wait
+        self._enqueue(job)
 
     def finish(self, job: Job, message: wire.Result | wire.Failed, payload: bytes = b"") -> None:
         self._stop(job)
@@ -197,7 +262,7 @@ class BrokerState:
         if job.max_peers:
             line = self.suspects
         else:
-            key = job.client.peer, job.run.priority, job.run.taskset
+            key = job.lane_key
             line = (self.lanes.get(key) or self.lanes.setdefault(key, Lane(job.client, *key[1:]))).jobs
         line[job] = None
         return line
@@ -207,7 +272,7 @@ class BrokerState:
         if job.max_peers:
             del self.suspects[job]
             return
-        key = job.client.peer, job.run.priority, job.run.taskset
+        key = job.lane_key
         line = self.lanes[key].jobs
         del line[job]
         if not line:
@@ -234,7 +299,7 @@ class BrokerState:
         assert Counter(jobs) == Counter(queued + running + done)
         assert (self.queued, self.running, self.undelivered) == (_size(queued), _size(running), _size(done))
         assert self.request_bytes == sum(len(job.payload) for job in jobs)
-        assert all(lane.jobs for lane in self.lanes.values())
+        assert all({job.lane_key for job in lane.jobs} == {key} for key, lane in self.lanes.items())
         assert not any(job.worker for job in queued + done)
         for client in self.clients.values():
             own = list(client.jobs.values())

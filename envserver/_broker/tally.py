@@ -1,15 +1,46 @@
 """Sums over finished rollouts, since the start and over the last seconds."""
 
-from collections import deque
+from collections import Counter, deque
 
 from envserver.protocol.status import STAGES, Outcome, Totals
 
 _RECENT_TICKS = 30
+_WINDOW = 100
+_CLUSTER_ERRORS, _CLUSTER_SHARE = 5, 0.1
+_CLUSTER_LASTS = 600.0
+"""Seconds after a taskset's last error for which it is still reported."""
+
+
+class ErrorWindow:
+    """Keeps a taskset's latest endings, to tell when errors cluster on it."""
+
+    def __init__(self) -> None:
+        self._errors: deque[str | None] = deque(maxlen=_WINDOW)
+        self._messages: dict[str, str] = {}
+        self._last_error_at = 0.0
+        self._is_clustered = False
+
+    def add(self, outcome: Outcome, now: float) -> None:
+        error = outcome.error if outcome.error != "StaleRollout" else None  # that one the trainer asked for
+        self._errors.append(error)
+        if error:
+            self._messages[error], self._last_error_at = outcome.message, now
+
+    def cluster(self, now: float) -> str | None:
+        """Describes the errors if there are too many. That lasts until they have halved, so it does not flicker."""
+        counts, ended = Counter(filter(None, self._errors)), len(self._errors)
+        least = max(_CLUSTER_ERRORS, _CLUSTER_SHARE * ended) / (2 if self._is_clustered else 1)
+        self._is_clustered = counts.total() >= least and now - self._last_error_at < _CLUSTER_LASTS
+        if not self._is_clustered:
+            return None
+        [(error, _)] = counts.most_common(1)
+        return f"{counts.total()} of its last {ended} rollouts ended as errors ({error}: {self._messages[error]})"
 
 
 class Tally:
     def __init__(self) -> None:
         self.tasksets: dict[str, Totals] = {}
+        self.windows: dict[str, ErrorWindow] = {}
         self.workers_lost = 0
         self.uptime = 0.0
         self._history: deque[tuple[float, Totals]] = deque([(0.0, _blank())], maxlen=_RECENT_TICKS)
@@ -17,7 +48,9 @@ class Tally:
     def add(self, taskset: str, outcomes: list[Outcome]) -> None:
         totals = self.tasksets.get(taskset) or self.tasksets.setdefault(taskset, _blank())
         seconds = totals.seconds
+        window = self.windows.get(taskset) or self.windows.setdefault(taskset, ErrorWindow())
         for outcome in outcomes:
+            window.add(outcome, self.uptime)
             totals.rollouts += 1
             totals.truncated += outcome.truncated
             totals.sampled_tokens += outcome.sampled_tokens

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
+from envserver._broker import health
 from envserver._broker.config import ServeConfig
-from envserver._broker.state import BrokerState, Evict, ToWorker, Worker
+from envserver._broker.state import BrokerState, Evict, Job, ToWorker, Worker
 from envserver._broker.tally import Tally
 from envserver.protocol import features
 from envserver.protocol import messages as wire
@@ -20,9 +21,10 @@ class WorkerHandler:
         self._state = state
         self._tally = tally
         self._config = config
-        self._worker_config = config.for_workers().model_dump_json()
+        self._worker_config = config.for_workers().to_json()
         self._digest = wire.digest(self._worker_config)
         self._code = ""
+        self._max_reruns = config.broker.max_reruns
 
     def receive(self, peer: bytes, message: wire.FromWorker, payload: bytes) -> None:
         state, worker = self._state, self._state.workers.get(peer)
@@ -71,10 +73,8 @@ class WorkerHandler:
             job.lone_deaths += len(jobs) == 1
             if job.lone_deaths >= self._config.broker.poison_limit:
                 message = f"{job.lone_deaths} workers died running this request alone; the last because {reason}"
-                state.finish(
-                    job, wire.Failed(job.run.id, job.attempts, RolloutError("WorkerLost", message, "delivery"))
-                )
-                self._tally.add(job.run.taskset, [Outcome(error="WorkerLost")] * job.run.n)
+                failed = wire.Failed(job.run.id, job.attempts, RolloutError("WorkerLost", message, "delivery"))
+                self._end(job, failed, b"", [Outcome(error="WorkerLost", message=message)] * job.run.n)
                 continue
             if job.deaths >= 2:  # once is usually chance
                 job.max_peers = max(1, len(jobs) // _PEER_DIVISOR)
@@ -104,12 +104,21 @@ class WorkerHandler:
 
     def _finished(self, worker: Worker, finished: wire.Finished, payload: bytes) -> None:
         if job := worker.jobs.get(finished.ticket):  # otherwise cancelled, or an attempt that was written off
-            self._state.finish(job, wire.Result(job.run.id), payload)
-            self._tally.add(job.run.taskset, finished.outcomes)
+            state, outcomes = self._state, finished.outcomes
+            if health.note(state, worker, job, outcomes) and health.rerun(
+                state, worker, job, outcomes, self._max_reruns
+            ):
+                return
+            self._end(job, wire.Result(job.run.id), payload, outcomes)
+
+    def _end(self, job: Job, message: wire.Result | wire.Failed, payload: bytes, outcomes: list[Outcome]) -> None:
+        self._state.finish(job, message, payload)
+        self._tally.add(job.run.taskset, outcomes)
 
     def _reconcile(self, worker: Worker, pulse: wire.Pulse) -> None:
         state, holding = self._state, set(pulse.holding)
         worker.vitals, worker.policy_seen = pulse.vitals, pulse.policy_seen
+        worker.generating = pulse.generating
         for ticket, job in reversed(list(worker.jobs.items())):
             if ticket <= pulse.seen and ticket not in holding:
                 state.requeue(job)

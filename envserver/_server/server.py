@@ -14,6 +14,7 @@ from envserver._server.pool import Pool
 from envserver._server.pool_folder import pool_address
 from envserver._server.signals import Signals
 from envserver.protocol.messages import HEARTBEAT
+from envserver.workers.process import open_files
 
 log = structlog.get_logger()
 
@@ -50,6 +51,7 @@ class Server:
             model = config.model or DEFAULT_MODEL
             log.warning("no --inference-url, so a small, slow embedded model runs on the CPU", model=model)
             config = config.model_copy(update={"inference_url": await stack.enter_async_context(embedded_model(model))})
+        open_files.raise_limit()  # each client and each worker takes some
         address = stack.enter_context(pool_address())
         self._pool = Pool(address, None, lambda name, reason: self._shell.worker_exited(name, reason))
         self._shell = Shell(config, address, self._pool.kill)

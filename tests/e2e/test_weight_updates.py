@@ -1,10 +1,14 @@
 """Asynchronous RL: the weights change while multi-turn rollouts are under way."""
 
+import contextlib
+import os
+import threading
 import time
 
 import pytest
 
 from envserver import AsyncClient, Client, RequestError
+from tests.e2e.echo import EchoEngine, serve
 from tests.support.server import free_address, wait_for
 from tests.support.token_engine import logprob, write_tokenizer
 from tests.support.updates import TURNS, UpdatingEngine, letter, mislabelled, serve_chat, update_weights
@@ -67,6 +71,46 @@ def test_a_pause_costs_the_policy_no_time_and_staleness_is_limited(engine, meanw
         assert next(waiting).error.type == "StaleRollout"
         with pytest.raises(RequestError, match="version"):
             client.set_policy_version(-1)
+
+
+def test_tenants_pause_and_number_their_own_models(meanwhile):
+    with EchoEngine() as engine, serve(engine) as server, Client(server.address) as one, Client(server.address) as two:
+        one.pause(model="lora-a")
+        held = meanwhile(two.rollouts([0], model="lora-a"))
+        two.set_policy_version(5, model="lora-b")
+        two.resume()
+        [other] = two.rollouts([1], model="lora-b", max_staleness=0)
+        assert (other.reward, other.policy_version) == (1, 5)
+        assert [call.body["model"] for call in engine.calls] == ["lora-b"]
+        assert {model: policy.paused for model, policy in one.status().models.items()} == {
+            "lora-a": True,
+            "lora-b": False,
+        }
+        one.set_policy_version(2, model="lora-a")
+        one.resume(model="lora-a")
+        assert [output.policy_version for output in held.result()] == [2]
+        with pytest.raises(RequestError, match="model"):
+            one.pause(model="")
+
+
+def test_a_restarted_broker_waits_for_a_trainer_that_it_cannot_hear(meanwhile, tmp_path):
+    flags = ("--bind", address := free_address(), "--broker.client-lease", "3600")
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    with EchoEngine() as engine, contextlib.ExitStack() as stack:
+        with serve(engine, *flags, env=env):
+            trainer = stack.enter_context(Client(address))
+            trainer.set_policy_version(7)
+            trainer.pause()
+            stack.callback((thawed := threading.Event()).set)
+            trainer._connection.post(lambda _: thawed.wait())  # as when the trainer holds the GIL
+        with serve(engine, *flags, env=env), Client(address) as newcomer:
+            reader = meanwhile(newcomer.rollouts(range(4)))
+            wait_for(lambda: newcomer.status().running == 4 and "restarted" in newcomer.status().diagnosis)
+            thawed.set()
+            trainer.pause()
+            assert not engine.calls
+            trainer.resume()
+            assert [output.policy_version for output in reader.result()] == [7] * 4
 
 
 async def test_the_version_outlives_a_broker_and_a_pause_does_not_outlive_its_trainer(engine):

@@ -15,7 +15,7 @@ from envserver.protocol.dialer import Dialer
 from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.keys import KeyFile
 from envserver.protocol.output import RolloutError, RolloutOutput
-from envserver.protocol.policy import PolicyState
+from envserver.protocol.policy import Holder, PolicyState
 from envserver.protocol.request import RunSpec
 from envserver.protocol.status import Outcome
 from envserver.workers import user_code
@@ -31,6 +31,7 @@ from envserver.workers.running.services import Services
 log = structlog.get_logger()
 
 _STUCK_THREAD_LIMIT = 10.0
+_MESSAGE_CHARS = 200
 _LONELY_BEATS = 5
 """A worker that is leaving, and holds nothing, waits this many heartbeats for the broker's `Stop`, and then goes."""
 
@@ -55,6 +56,7 @@ class BrokerLink:
         self._cancelled: set[asyncio.Task[None]] = set()
         self._epoch = 0
         self._seen = 0
+        self._holders: list[Holder] = []
         self._joined = False
         self._leaving = False
         self._has_served = False
@@ -85,7 +87,7 @@ class BrokerLink:
             case wire.Abort() if message.epoch == self._epoch:
                 self._abort(message.tickets)
             case wire.Beat() if message.epoch == self._epoch:
-                self._seen = message.last_ticket
+                self._seen, self._holders = message.last_ticket, message.holders
                 self._obey(message)
                 if not self._joined:
                     self._joined = True
@@ -113,7 +115,7 @@ class BrokerLink:
         tasksets = {name: environment.info for name, environment in self._environments.items()}
         code = wire.digest("".join(environment.code for environment in self._environments.values()))
         catalog = Catalog(tasksets, self._services.inference.endpoint, code)
-        self._dialer.send(wire.Join(epoch, self._options.concurrency, catalog, self._config_digest))
+        self._dialer.send(wire.Join(epoch, self._options.concurrency, catalog, self._config_digest, self._holders))
 
     async def _work(self, assign: wire.Assign, payload: bytes) -> None:
         run = assign.run
@@ -178,7 +180,10 @@ class BrokerLink:
             self._leave("a thread of a taskset's code cannot be stopped")
         vitals.model_calls, vitals.leaving = sum(calls.values()), self._leaving
         vitals.paused = self._services.inference.replicas.holding
-        self._dialer.send(wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, self._gates.revision))
+        vitals.sick_replicas = self._services.inference.replicas.sick()
+        self._dialer.send(
+            wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, self._gates.revision, list(calls))
+        )
 
     def _leave(self, reason: str) -> None:
         if not self._leaving:
@@ -214,4 +219,6 @@ def _outcome(output: RolloutOutput) -> Outcome:
         max(0.0, timing.run - timing.model),
         timing.finalize,
         timing.score,
+        error is not None and error.stage in ("setup", "run") and not output.trajectory,
+        " ".join(error.message[:_MESSAGE_CHARS].split()) if error else "",
     )

@@ -1,6 +1,7 @@
 """How a worker process is doing, measured between heartbeats."""
 
 import asyncio
+import contextlib
 import time
 
 import psutil
@@ -14,6 +15,7 @@ class VitalsMeter:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._worst_lag = 0.0
+        self._memory_mb = 0.0
         self._previous = time.monotonic(), time.process_time()
 
     async def watch_loop(self) -> None:
@@ -25,4 +27,6 @@ class VitalsMeter:
     def read(self) -> Vitals:
         (then, cpu_then), (now, cpu_now) = self._previous, (time.monotonic(), time.process_time())
         lag, self._worst_lag, self._previous = self._worst_lag, 0.0, (now, cpu_now)
-        return Vitals(lag, (cpu_now - cpu_then) / max(now - then, 0.5), self._process.memory_info().rss / 2**20)
+        with contextlib.suppress(OSError, psutil.Error):  # it opens a file, and the heartbeat must go on without one
+            self._memory_mb = self._process.memory_info().rss / 2**20
+        return Vitals(lag, (cpu_now - cpu_then) / max(now - then, 0.5), self._memory_mb)

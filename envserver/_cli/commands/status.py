@@ -83,6 +83,7 @@ def render(status: Status) -> str:
         ("  reward", _reward(recent)),
         ("  per rollout", ", ".join(stages) if recent.rollouts else "-"),
         ("bottleneck", f"{status.bottleneck}: {status.diagnosis}"),
+        *(("problem", one_line(str(problem))) for problem in status.problems),
     ]
     workers = [("worker", "running", "loop lag", "cpu", "memory", ""), *map(_worker_row, status.workers)]
     tasksets = [("taskset", "rollouts", "reward", "truncated", "errors")]

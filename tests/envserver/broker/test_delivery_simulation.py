@@ -6,10 +6,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from envserver._broker.state import ToClient, ToWorker
+from envserver import PauseLapsed
+from envserver._broker.state import Remember, ToClient, ToWorker
 from envserver.protocol import framing
 from envserver.protocol import messages as wire
 from envserver.protocol.ledger import Ledger
+from envserver.protocol.policy import PolicyState
 from envserver.protocol.status import Outcome, Vitals
 from tests.support.scheduling import CATALOG, new_scheduler
 
@@ -20,6 +22,8 @@ ACCEPTED = {
     "from worker": framing.Unpacker(wire.FromWorker),
     "to worker": framing.Unpacker(wire.ToWorker),
 }
+MODELS = (None, "a", "b")
+FAULTS = (None, Outcome(error="HostError"), Outcome(error="SandboxError", early=True), Outcome(error="ScoringError"))
 some = st.integers(0, 1000)
 
 
@@ -30,13 +34,18 @@ class SimulatedWorker:
         self.name, self.digest = name, digest
         self.epoch = self.seen = 0
         self.jobs = {}
+        self.fault = None
+        self.policy, self.models = PolicyState(), {}
 
     def receive(self, message, payload):
         if isinstance(message, wire.Rejoin):
             if message.epoch != self.epoch:
                 self.epoch, self.seen, self.jobs = message.epoch, 0, {}
+                self.policy, self.models = PolicyState(), {}
             return wire.Join(self.epoch, 3, CATALOG, self.digest)
         if message.epoch == self.epoch:
+            if isinstance(message, wire.Assign | wire.Beat) and message.policy.revision > self.policy.revision:
+                self.policy, self.models = message.policy, message.models
             if isinstance(message, wire.Assign):
                 self.jobs[message.ticket] = payload
             elif isinstance(message, wire.Beat):
@@ -46,16 +55,18 @@ class SimulatedWorker:
         return None
 
     def finish(self, ticket):
-        return wire.Finished(self.epoch, ticket, [Outcome(1.0)]), b"result of " + self.jobs.pop(ticket)
+        return wire.Finished(self.epoch, ticket, [self.fault or Outcome(1.0)]), b"result of " + self.jobs.pop(ticket)
 
     def pulse(self):
-        return wire.Pulse(self.epoch, self.seen, list(self.jobs), Vitals())
+        return wire.Pulse(self.epoch, self.seen, list(self.jobs), Vitals(), self.policy.revision)
 
 
 class Delivery(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.epoch = 0
+        self.holders_file = []
+        self.calls_waiting, self.pauses, self.broken_pauses, self.excused = set(), set(), set(), set()
         self.restart_broker()
         self.ledgers = {peer: Ledger() for peer in CLIENTS}
         self.workers = [SimulatedWorker(b"worker-%d" % number, self.digest) for number in range(2)]
@@ -79,6 +90,10 @@ class Delivery(RuleBasedStateMachine):
             if isinstance(command, ToClient | ToWorker):
                 way = "to client" if isinstance(command, ToClient) else "to worker"
                 self.post(way, command.peer, command.message, command.payload)
+            elif isinstance(command, Remember):
+                self.holders_file = command.holders
+        state = self.scheduler.state
+        self.broken_pauses |= {key for key in self.pauses if not state.models.get(key[1], state.policy).paused}
 
     def arrive(self, direction, peer, frames):
         [(message, payload)] = ACCEPTED[direction](frames)
@@ -106,6 +121,30 @@ class Delivery(RuleBasedStateMachine):
             self.requests[name] = peer, recipient
             self.ledgers[peer].submit(wire.Run(0, taskset, 0, "group", n, priority=n % 2), name, recipient)
         self.collect()
+
+    @rule(peer=st.sampled_from(CLIENTS), model=st.sampled_from(MODELS), version=st.none() | st.integers(0, 3))
+    def pause_or_resume(self, peer, model, version):
+        if (key := (peer, model)) in self.calls_waiting:
+            return
+        pausing = key not in self.pauses
+        self.pauses.discard(key)
+        self.calls_waiting.add(key)
+
+        def on_answer(error):
+            self.calls_waiting.remove(key)
+            assert isinstance(error, PauseLapsed) or key not in self.broken_pauses - self.excused
+            self.broken_pauses.discard(key)
+            if pausing:
+                self.pauses.add(key)
+            else:
+                self.excused.discard(key)
+
+        self.ledgers[peer].set_policy(on_answer, version, pausing, False, model)
+        self.collect()
+
+    @rule(which=st.integers(0, 1), fault=st.sampled_from(FAULTS))
+    def change_a_workers_health(self, which, fault):
+        self.workers[which].fault = fault
 
     @rule(which=some)
     def cancel(self, which):
@@ -152,6 +191,9 @@ class Delivery(RuleBasedStateMachine):
     def restart_broker(self):
         self.epoch += 1
         self.scheduler, self.digest = new_scheduler(self.epoch, max_in_flight=8, max_queued=12, client_lease=3)
+        self.scheduler.await_holders(self.holders_file)
+        # A lapse that the last broker did not live to report may be lost with it.
+        self.excused |= self.broken_pauses | self.calls_waiting
 
     @rule()
     def heartbeat(self):
@@ -177,7 +219,12 @@ class Delivery(RuleBasedStateMachine):
 
     @invariant()
     def nothing_ends_twice_or_wrongly(self):
-        self.scheduler.state.check()
+        state = self.scheduler.state
+        state.check()
+        assert all(len(job.failed_on) <= 2 for client in state.clients.values() for job in client.jobs.values())
+        for worker in self.workers:
+            if (worker.epoch, worker.policy.revision) == (state.epoch, state.policy.revision):
+                assert (worker.policy, worker.models) == (state.policy, state.models)
         for name, endings in self.endings.items():
             assert len(endings) <= self.cancelled.get(name, 1)
             for ending in endings:
@@ -185,6 +232,8 @@ class Delivery(RuleBasedStateMachine):
 
     def teardown(self):
         """Once the faults stop, everything ends, and nothing is left anywhere."""
+        for worker in self.workers:
+            worker.fault = None
         for _ in range(40):
             self.good_second()
         self.nothing_ends_twice_or_wrongly()
@@ -193,6 +242,11 @@ class Delivery(RuleBasedStateMachine):
         state = self.scheduler.state
         assert not (state.clients or state.lanes or state.suspects or state.open or state.request_bytes)
         assert sorted(state.workers) == sorted(worker.name for worker in self.workers)
+        assert not self.calls_waiting
+        paused = {model for _, model in self.pauses}
+        for worker in self.workers:
+            for model in MODELS:
+                assert worker.models.get(model, worker.policy).paused == bool(paused & {None, model})
 
 
 TestDelivery = Delivery.TestCase

@@ -7,44 +7,7 @@ from envserver._broker.state import Evict, ToClient, ToWorker
 from envserver._server.autoscale import Autoscaler
 from envserver.protocol import messages as wire
 from envserver.protocol.status import Outcome, Vitals
-from tests.support.scheduling import CATALOG, new_scheduler
-
-
-class Broker:
-    def __init__(self, *capacities, **options):
-        self.scheduler, self.digest = new_scheduler(**options)
-        self.state = self.scheduler.state
-        self.ids = Counter()
-        self.joined = 0
-        for capacity in capacities:
-            self.join(capacity)
-        self.sent()
-
-    def join(self, capacity, catalog=CATALOG, digest=None):
-        name, self.joined = b"w%d" % self.joined, self.joined + 1
-        self.scheduler.from_worker(name, wire.Join(1, capacity, catalog, digest or self.digest))
-
-    def ask(self, count=1, client=b"c", taskset="a", example_id=0, payload=b"", **fields):
-        for _ in range(count):
-            run = wire.Run(self.ids[client], taskset, example_id, client.decode(), **fields)
-            self.ids[client] += 1
-            self.scheduler.from_client(client, run, payload)
-
-    def sent(self, kind=object):
-        commands = self.scheduler.commands()
-        self.state.check()
-        return [command for command in commands if isinstance(getattr(command, "message", None), kind)]
-
-    def finish(self, assigned, payload=b"", outcome=None, epoch=1):
-        finished = wire.Finished(epoch, assigned.message.ticket, [outcome or Outcome(1.0)])
-        self.scheduler.from_worker(assigned.peer, finished, payload)
-
-    def pulse(self, peer=b"w0", **vitals):
-        self.scheduler.from_worker(peer, wire.Pulse(1, 0, list(self.state.workers[peer].jobs), Vitals(**vitals)))
-
-    def seconds(self, count):
-        for _ in range(count):
-            self.scheduler.tick(1)
+from tests.support.scheduling import CATALOG, Broker
 
 
 def test_work_is_spread_and_stays_within_credits():
