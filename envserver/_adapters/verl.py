@@ -34,6 +34,7 @@ class VerlAgentLoop:
         if importlib.util.find_spec("verl") is None:
             raise missing_extra("VerlAgentLoop", "verl")
         self._config = trainer_config.config
+        _refuse_unmerged_lora(self._config.actor_rollout_ref.model)
         self._limits = self._config.actor_rollout_ref.rollout
         self._client = _shared_client(address, key)
         self._taskset = taskset
@@ -90,6 +91,16 @@ class VerlAgentLoop:
             num_turns=2 * len(output.trajectory),  # verl counts both sides
             metrics={"generate_sequences": output.timing.model, "compute_score": output.timing.score},
             extra_fields={"min_global_steps": version, "max_global_steps": version, "reward_extra_info": {}},
+        )
+
+
+def _refuse_unmerged_lora(model: Mapping[str, Any]) -> None:
+    """verl attaches such an adapter inside its own `generate()`, and its engines' HTTP routes serve the base model."""
+    lora = model.get("lora") or {}
+    if (model.get("lora_rank") or lora.get("rank")) and not lora.get("merge"):
+        raise ConfigError(
+            "with an unmerged LoRA, every rollout would be sampled from the frozen base model: "
+            "set actor_rollout_ref.model.lora.merge=True"
         )
 
 

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from envserver import ConfigError, VerlAgentLoop
 from tests.support.embedded import write_tiny_model
 
 pytestmark = pytest.mark.trainers
@@ -70,6 +71,14 @@ async def test_the_padding_worker_makes_an_exact_batch(verl, config, engine):
     assert batch["responses"][trained].tolist() == first.token_ids + second.token_ids
     assert batch["rollout_log_probs"][trained].tolist() == pytest.approx(first.logprobs + second.logprobs)
     assert batch["rm_scores"][trained][-1] == batch["rm_scores"].sum() == 106
+
+
+def test_its_own_config_is_refused_with_an_unmerged_lora(config, address):
+    config.actor_rollout_ref.model.lora_rank = 8
+    with pytest.raises(ConfigError, match="frozen base model"):
+        VerlAgentLoop(mock.Mock(config=config), address)
+    config.actor_rollout_ref.model.lora.merge = True
+    VerlAgentLoop(mock.Mock(config=config), address)
 
 
 async def test_the_v1_worker_queues_every_branch_and_no_unscored_rollout(config, engine):

@@ -18,10 +18,10 @@ def run(address, monkeypatch):
     module = SimpleNamespace(AgentLoopOutput=SimpleNamespace)
     monkeypatch.setitem(sys.modules, "verl.experimental.agent_loop.agent_loop", module)
 
-    async def run(example_id, prompt_length=100, response_length=100, use_v1=True):
+    async def run(example_id, prompt_length=100, response_length=100, use_v1=True, **model):
         rollout = SimpleNamespace(prompt_length=prompt_length, response_length=response_length)
         config = SimpleNamespace(
-            actor_rollout_ref=SimpleNamespace(rollout=rollout), trainer=SimpleNamespace(use_v1=use_v1)
+            actor_rollout_ref=SimpleNamespace(rollout=rollout, model=model), trainer=SimpleNamespace(use_v1=use_v1)
         )
         loop = VerlAgentLoop(SimpleNamespace(config=config), address, taskset="talks")
         return await loop.run(SAMPLING, extra_info={"example_id": example_id}, global_steps=3, raw_prompt=[])
@@ -73,6 +73,13 @@ async def test_a_fork_is_a_list_where_verl_takes_one(run, engine):
 async def test_no_reward_is_ever_made_up(run, example_id, kind, cause):
     with pytest.raises(kind, match=cause):
         await run(example_id)
+
+
+@pytest.mark.parametrize(("rank", "lora"), [(8, {"rank": 0}), (0, {"rank": 8})], ids=["fsdp", "megatron"])
+async def test_a_lora_is_refused_unless_it_is_merged(run, rank, lora):
+    with pytest.raises(ConfigError, match=r"lora\.merge=True"):
+        await run(0, lora_rank=rank, lora=lora | {"merge": False})
+    assert (await run(0, lora_rank=rank, lora=lora | {"merge": True})).response_ids
 
 
 async def test_a_missing_extra_gives_the_command(run, monkeypatch):
