@@ -96,7 +96,9 @@ services:
     profiles: ["", gpu] # "" is the profile when none is named
     image: ${VLLM_IMAGE:-vllm/vllm-openai:latest}
     entrypoint: [vllm, serve]
-    command: ${MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000 ${VLLM_FLAGS:-}
+    command: >-
+      ${MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000 --logprobs-mode processed_logprobs
+      --enable-auto-tool-choice --tool-call-parser hermes ${VLLM_FLAGS:-}
     environment:
       HF_TOKEN:
     volumes: [vllm-cache:/root/.cache] # its own, since it writes as root
