@@ -10,11 +10,12 @@ from envserver.workers.inference.calls import ContextOverflow, Earlier, Generati
 from envserver.workers.inference.client import Inference
 from envserver.workers.timing.time_limit import TimeLimit
 
-_HOT = 4.0
+_TEMPERATURES = (0.5, 2.0)
+"""vLLM refuses one above 2."""
 _ONE_CANDIDATE = 1e-6
 """As top-p. Given top-k 1 instead, SGLang samples greedily, and leaves the temperature out of its logprobs."""
 _NOISE = 0.3
-"""Batching moves a logprob by far less than this, and a temperature of `_HOT` by far more."""
+"""Batching moves a logprob by far less than this, and going between `_TEMPERATURES` by far more."""
 
 
 class Finding(NamedTuple):
@@ -57,7 +58,7 @@ async def _logprobs_are_raw(inference: Inference) -> bool:
     question = [_user("Invent an unusual name for a boat.")]
     cool, hot = [
         _tokens(await _ask(inference, question, Sampling(temperature, top_p=_ONE_CANDIDATE, max_tokens=12)))
-        for temperature in (1.0, _HOT)
+        for temperature in _TEMPERATURES
     ]
     alike = _shared_length(cool.sampled_ids, hot.sampled_ids)
     if not alike:
@@ -68,7 +69,8 @@ async def _logprobs_are_raw(inference: Inference) -> bool:
 
 async def _prefix(inference: Inference) -> Finding:
     question = _user("What is the capital of France? Answer in one word.")
-    first = await _ask(inference, [question], Sampling(temperature=0, max_tokens=1024))
+    max_tokens = min(1024, (inference.endpoint.max_model_len or 4096) // 4)  # the second turn needs room too
+    first = await _ask(inference, [question], Sampling(temperature=0, max_tokens=max_tokens))
     tokens = _tokens(first)
     earlier = Earlier(tokens.prompt_ids + tokens.sampled_ids, first.usage.prompt_tokens, 1)
     second = await _ask(inference, [question, first.message, _user("And of Peru?")], Sampling(max_tokens=1), earlier)
