@@ -1,6 +1,7 @@
 """Defines the interface of every runtime. One instance is one sandbox, used by one rollout."""
 
 import asyncio
+import contextlib
 import io
 import os
 import sys
@@ -13,15 +14,18 @@ from typing import Any, ClassVar, Generic, Literal
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from typing_extensions import TypeVar
 
+from envserver.workers.errors import SandboxError
 from envserver.workers.options import Options
 from envserver.workers.runtimes.labels import Label
 from envserver.workers.runtimes.process import CANNOT_RUN, KILLED, CommandResult, Process, Unstarted
+from envserver.workers.runtimes.work import changes
 
 Network = Literal["none", "proxy", "open"]
 Command = str | Sequence[str]
 T = TypeVar("T")
 
 READ_LIMIT = 16 << 20
+WORK_LIMIT = 256 << 20
 _LONGEST_ARGUMENT = 32 << 10  # Linux takes 128 KiB, and a provider may quote it again
 _FILE_TIMEOUT = 300.0
 _NOT_UPLOADED = frozenset({".git", ".venv"})
@@ -215,6 +219,52 @@ class Runtime(ABC, Generic[ConfigT]):
         except WriteError:
             await self._unpack(archive, inside := f"/tmp/shared{inside}")
         return inside
+
+    async def copy_from(
+        self, source: "Runtime", paths: Sequence[str] = (".",), *, exclude: Sequence[str] = (), limit: int = WORK_LIMIT
+    ) -> list[str]:
+        """Copy the policy's work at `paths` from its sandbox to this fresh one, and return what was left out.
+
+        It kills the processes in `source` first. Version control, installed packages, the files that decide how tests
+        run, and links that lead out stay behind, unless `paths` names them. Raise WriteError, which is the policy's
+        doing, if more than `limit` bytes have changed or the work cannot be read.
+        """
+        if isinstance(paths, str) or any(not self._absolute(path).strip("/") for path in paths):
+            raise ValueError("paths must be a list of files and folders, and cannot hold /")
+        try:
+            ours = await self._output(changes.LIST, paths, b"", changes.LARGEST_LISTING)
+        except WriteError as error:
+            raise SandboxError(f"a fresh sandbox needs find, stat and xargs: {error}", retryable=False) from None
+        if not await source.kill_all():
+            raise WriteError("the agent's processes could not be ended")
+        theirs = await source._output(changes.LIST, paths, b"", changes.LARGEST_LISTING)
+        work = await asyncio.to_thread(changes.Changes, ours, theirs, self.workdir, paths, exclude)
+        size = sum(entry.size for entry in work.files.values())
+        link_size = sum(entry.size + 1 for entry in work.links.values())
+        if size + link_size > limit:
+            raise WriteError(f"the work is {size + link_size} bytes, which is over the limit of {limit}")
+        contents = await source._output(changes.READ_FILES, (), changes.names(work.files), size) if size else b""
+        links = await source._output(changes.READ_LINKS, (), changes.names(work.links), link_size) if link_size else b""
+        if (len(contents), len(links)) != (size, link_size):
+            raise WriteError("the work changed while it was read")
+        originals = dict.fromkeys(work.settings, b"")
+        for path in originals.keys() & work.removed():
+            with contextlib.suppress(FileNotFoundError):
+                originals[path] = await self.read(path)
+        archive = await asyncio.to_thread(work.archive, contents, links, originals)
+        if removed := work.removed():
+            await self._store("exec xargs -0 rm -rf", self.workdir, changes.nul_separated(removed))
+        await self._store("exec tar -xpof -", self.workdir, archive)
+        return work.left_out
+
+    async def _output(self, script: str, arguments: Sequence[str], stdin: bytes, limit: int) -> bytes:
+        """Run a script that reads files, with the workdir as its first argument, and return all that it prints."""
+        argv = ["/bin/sh", "-c", script, "sh", self.workdir, *arguments]
+        process = await self._spawn(argv, stdin, {}, "/", max(limit, 2000))
+        if await _wait_or_kill(process, _FILE_TIMEOUT) != 0 or process.stdout.dropped:
+            reason = "there is too much of it" if process.stdout.dropped else str(process.stderr)[-300:]
+            raise WriteError(f"cannot read the work in the sandbox: {reason}")
+        return bytes(process.stdout)
 
     def _absolute(self, path: str) -> str:
         return str(PurePosixPath(self.workdir, _encodable(path)))
