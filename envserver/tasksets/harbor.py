@@ -1,23 +1,32 @@
 """Tasks in Harbor's format: an instruction, an image, and a test script that writes the reward."""
 
 import asyncio
-import json
-import math
+import glob
 import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import structlog
 from pydantic import Field, PositiveFloat
 
-from envserver import ConfigError, Player, Rollout, Runtime, Sandbox, Task, TasksetConfig
+from envserver import ConfigError, Rollout, Runtime, Sandbox, Task
+from envserver.tasksets._containers.commands import CommandFailed, must_run, read_if_there
+from envserver.tasksets._containers.taskset import (
+    ContainerConfig,
+    ContainerTaskset,
+    Verdict,
+    blaming_the_task,
+    end_processes,
+)
+from envserver.tasksets._containers.watching import run_watched
 from envserver.tasksets._harbor.format import (
+    Environment,
     Healthcheck,
     Settings,
     Unsupported,
@@ -25,18 +34,23 @@ from envserver.tasksets._harbor.format import (
     read_instruction,
     read_settings,
 )
+from envserver.tasksets._harbor.rewards import doubts_of_tests, is_all_or_nothing, read_verdict
 from envserver.tasksets._harbor.sources import built_image, checkout, task_folders
-from envserver.tasksets._shared.containers import CommandFailed, ContainerTaskset, must_run, read_if_there
 from envserver.tasksets._shared.on_demand import OnDemand
 
 log = structlog.get_logger()
 
 _VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
-_VERIFIER_TIMEOUT = 600.0
-_LARGEST_REWARD_FILE = 2**16
+_VERIFIER_TIMEOUT, _SOLUTION_TIMEOUT = 600.0, 3600.0
 # The shell itself checks that they are gone, since the agent may have replaced rm.
-_CLEAR = "rm -rf /tests /logs/verifier; [[ ! -e /tests && ! -e /logs/verifier ]] && mkdir -p /logs/verifier"
-_NO_REWARD_YET = "[[ ! -e /logs/verifier/reward.txt && ! -e /logs/verifier/reward.json ]]"
+_CLEAR = 'rm -rf "$@"; for path; do [[ ! -e $path ]] || exit; done; mkdir -p /logs/verifier'
+_LOG = "/logs/verifier/test-stdout.txt"
+_TEST = f"""
+chmod +x /tests/test.sh && [[ ! -e /logs/verifier/reward.txt && ! -e /logs/verifier/reward.json ]] || exit
+/tests/test.sh >{_LOG} 2>&1
+tail -c 2000 {_LOG} >{_LOG}.end
+true
+"""
 
 
 class HarborTask(Task):
@@ -44,7 +58,22 @@ class HarborTask(Task):
     """Its folder, from the data set's. Only a name that was loaded leads to any file."""
 
 
-class HarborConfig(TasksetConfig):
+class _FreshTask(HarborTask):
+    """A task that `validate` grades in a fresh sandbox, whatever the options say."""
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    folder: Path
+    settings: Settings
+    verifier: Sandbox
+    """The fresh sandbox, if the task is graded in one."""
+    has_test_image: bool
+    """Whether that sandbox's image already holds /tests."""
+    is_all_or_nothing: bool
+
+
+class HarborConfig(ContainerConfig):
     data: str = Field(min_length=1)
     """A task's folder, a folder with tasks at any depth, or the URL of a Git repository of them."""
     revision: str | None = None
@@ -63,6 +92,12 @@ class HarborConfig(TasksetConfig):
     """Every task's network, in place of its own setting."""
     keep_processes: list[str] = Field(default_factory=list)
     """Tasks, by name or pattern, whose tests need the agent's servers alive. Those can then tamper with the reward."""
+    grading: Literal["fresh", "shared"] | None = None
+    """Where the tests run: in a new sandbox that gets only the work, or the agent's own. By default, as tasks say."""
+    watch_tests: bool = True
+    """In a fresh sandbox, score 0 if pytest stops early, is rigged, or skips or fails what the gold run does not."""
+    max_reward: PositiveFloat = 1
+    """A reward that is further from 0 is taken for a forgery, and scores 0."""
     pass_env: list[str] = Field(default_factory=list)
     """The worker's environment variables that tests may ask for as ${NAME}. The agent's code can read them."""
 
@@ -72,43 +107,78 @@ ConfigT = TypeVar("ConfigT", bound=HarborConfig)
 
 class HarborTaskset(ContainerTaskset[HarborTask, ConfigT]):
     def load_tasks(self) -> Sequence[HarborTask]:
-        self._loaded: dict[str, tuple[Path, Settings]] = {}
+        self._loaded: dict[str, _Loaded] = {}
         tasks = list(islice(self._tasks(self._root()), self.config.limit))
         if not tasks and self.config.limit != 0:
             raise ConfigError(f"{self.config.data} has no supported task named {' or '.join(self.config.tasks)}")
         return OnDemand(len(tasks), tasks.__getitem__, " ".join(self._loaded))
 
-    async def setup(self, task: HarborTask, rollout: Rollout) -> None:
-        runtime, (folder, settings) = await rollout.runtime(), self._loaded[task.name]
-        script = "mkdir -p /logs/agent /logs/artifacts /logs/verifier && [[ -w / ]]"
-        await must_run(runtime, "making /logs and /tests, which takes an image that runs as root,", script)
-        if (folder / "environment").is_dir() and not (folder / "environment" / "Dockerfile").exists():
-            await runtime.upload(folder / "environment")
-        if settings.environment.healthcheck:
-            await _wait_until_healthy(runtime, settings.environment.healthcheck)
+    def variants(self, task: HarborTask) -> Mapping[str, HarborTask]:
+        if self._is_fresh(task) or self._why_not_fresh(task.name):
+            return {}
+        return {"under --taskset.grading fresh": _FreshTask(**dict(task))}
 
-    async def solve(self, task: HarborTask, player: Player) -> None:
-        runtime, (folder, settings) = await player.rollout.runtime(), self._loaded[task.name]
-        if not (folder / "solution" / "solve.sh").is_file():
+    async def prepare(self, task: HarborTask, runtime: Runtime, state: dict[str, Any]) -> None:
+        loaded = self._loaded[task.name]
+        await _start(runtime, loaded.settings.environment, loaded.folder / "environment")
+
+    async def apply_gold(self, task: HarborTask, runtime: Runtime) -> None:
+        loaded = self._loaded[task.name]
+        if not (loaded.folder / "solution" / "solve.sh").is_file():
             raise NotImplementedError
-        await runtime.upload(folder / "solution", "/solution")
-        env = {"DEBIAN_FRONTEND": "noninteractive"} | self._resolved(settings.solution.env)
+        await runtime.upload(loaded.folder / "solution", "/solution")
+        env = {"DEBIAN_FRONTEND": "noninteractive"} | self._resolved(loaded.settings.solution.env)
         script = "chmod +x /solution/solve.sh && /solution/solve.sh >/logs/agent/oracle.txt 2>&1"
-        await runtime.run(script, env=env, timeout=task.time_limit)
+        await runtime.run(script, env=env, timeout=task.time_limit or _SOLUTION_TIMEOUT)
 
-    def keeps_processes(self, task: HarborTask) -> bool:
-        return _matches(task.name, self.config.keep_processes)
+    async def grade(self, task: HarborTask, rollout: Rollout, used: Runtime, state: dict[str, Any]) -> Verdict:
+        loaded = self._loaded[task.name]
+        for hook in loaded.settings.verifier.collect:
+            await used.run(hook.command, timeout=hook.timeout_sec * self.config.timeout_multiplier)
+        if not self._is_fresh(task):
+            if not _matches(task.name, self.config.keep_processes):
+                await end_processes(used)
+            return await self._run_tests(loaded, used, is_watched=False)
+        async with rollout.fresh_sandbox(loaded.verifier) as fresh:
+            with blaming_the_task():
+                files = None if loaded.has_test_image else loaded.folder / "environment"
+                await _start(fresh, loaded.settings.verifier.environment or loaded.settings.environment, files)
+            info = await self.carry_over(used, fresh, *_work(loaded.settings))
+            verdict = await self._run_tests(loaded, fresh, self.config.watch_tests)
+        verdict.info |= info
+        return verdict
 
-    async def grade(self, task: HarborTask, rollout: Rollout) -> float:
-        runtime, (folder, settings) = await rollout.runtime(), self._loaded[task.name]
-        await must_run(runtime, "removing what the agent left in /tests and /logs/verifier", _CLEAR)
-        await runtime.upload(folder / "tests", "/tests")
-        script = f"chmod +x /tests/test.sh && {_NO_REWARD_YET} && {{ /tests/test.sh; true; }} 2>&1"
-        seconds = (settings.verifier.timeout_sec or _VERIFIER_TIMEOUT) * self.config.timeout_multiplier
-        said = await must_run(runtime, "test.sh", script, env=self._resolved(settings.verifier.env), timeout=seconds)
-        rollout.info["test_output"] = said[-2000:]
-        rollout.info["rewards"] = rewards = await _read_rewards(runtime)
-        return rewards["reward"] if "reward" in rewards else fmean(rewards.values())
+    async def _run_tests(self, loaded: _Loaded, runtime: Runtime, is_watched: bool) -> Verdict:
+        stale = ["/logs/verifier"] if loaded.has_test_image else ["/logs/verifier", "/tests"]
+        await must_run(runtime, "removing what the agent left in /tests and /logs/verifier", _CLEAR, stale)
+        if not loaded.has_test_image:
+            await runtime.upload(loaded.folder / "tests", "/tests")
+        env, seen = self._resolved(loaded.settings.verifier.env), None
+        seconds = (loaded.settings.verifier.timeout_sec or _VERIFIER_TIMEOUT) * self.config.timeout_multiplier
+        if is_watched:
+            seen = await run_watched(runtime, "test.sh", _TEST, seconds, env)
+        else:
+            await must_run(runtime, "test.sh", _TEST, env=env, timeout=seconds)
+        verdict = await read_verdict(runtime, self.config.max_reward)
+        verdict.info["test_output"] = (await read_if_there(runtime, f"{_LOG}.end", 2000) or b"").decode(
+            errors="replace"
+        )
+        if seen:
+            verdict.doubts += doubts_of_tests(
+                seen, loaded.is_all_or_nothing or verdict.reward >= self.config.max_reward
+            )
+        return verdict
+
+    def _is_fresh(self, task: HarborTask) -> bool:
+        if self._loaded[task.name].settings.verifier.is_separate:
+            return self.config.grading != "shared"
+        is_asked = self.config.grading == "fresh" or isinstance(task, _FreshTask)
+        return is_asked and not self._why_not_fresh(task.name)
+
+    def _why_not_fresh(self, name: str) -> str | None:
+        if _matches(name, self.config.keep_processes):
+            return "its tests need the agent's processes"
+        return "its workdir is /" if self._loaded[name].settings.environment.workdir == "/" else None
 
     def _root(self) -> Path:
         data, revision = self.config.data, self.config.revision
@@ -135,31 +205,55 @@ class HarborTaskset(ContainerTaskset[HarborTask, ConfigT]):
     def _task(self, name: str, folder: Path) -> HarborTask:
         settings, prompt = read_settings(folder), read_instruction(folder)
         self._resolved(settings.verifier.env)  # so that a missing variable is reported at start-up
-        check_test_script(folder)
-        self._loaded[name] = folder, settings
+        sandbox = self._sandbox(settings.environment, folder / "environment")
+        verifier, has_test_image = self._verifier(folder, settings, sandbox)
+        if not has_test_image:
+            check_test_script(folder)
+        elif self.config.grading == "shared":
+            raise Unsupported(
+                f"the task {name} keeps its tests in an image of their own, so it cannot be graded shared"
+            )
+        is_binary = is_all_or_nothing(folder / "tests" / "test.sh")
+        self._loaded[name] = _Loaded(folder, settings, verifier, has_test_image, is_binary)
+        if self.config.grading == "fresh" and (reason := self._why_not_fresh(name)):
+            log.warning("a task is graded in the agent's sandbox", task=name, reason=reason)
         seconds = settings.agent.timeout_sec
         return HarborTask(
             name=name,
             prompt=prompt,
             info={"name": name},
-            sandbox=self._sandbox(folder, settings),
+            sandbox=sandbox,
             time_limit=seconds * self.config.timeout_multiplier if seconds else None,
         )
 
-    def _sandbox(self, folder: Path, settings: Settings) -> Sandbox:
-        config, asked, scale = self.config, settings.environment, self.config.resource_multiplier
-        if not asked.docker_image and not (folder / "environment" / "Dockerfile").is_file():
-            raise ConfigError(f"{folder} has neither environment.docker_image nor environment/Dockerfile")
+    def _verifier(self, folder: Path, settings: Settings, agents: Sandbox) -> tuple[Sandbox, bool]:
+        """Choose the fresh sandbox as Harbor does, and say whether its image holds the tests."""
+        verifier = settings.verifier
+        if not verifier.is_separate:
+            return agents, False
+        asked = verifier.environment or settings.environment
+        image = verifier.environment and verifier.environment.docker_image
+        has_test_image = bool(image) or (folder / "tests" / "Dockerfile").is_file()
+        changes = {
+            "docker_image": image if has_test_image else agents.image,
+            "network_mode": verifier.network_mode or asked.network_mode,
+        }
+        return self._sandbox(asked.model_copy(update=changes), folder / "tests"), has_test_image
+
+    def _sandbox(self, asked: Environment, context: Path) -> Sandbox:
+        config, scale = self.config, self.config.resource_multiplier
+        if not asked.docker_image and not (context / "Dockerfile").is_file():
+            raise ConfigError(f"{context.parent} has neither environment.docker_image nor environment/Dockerfile")
         build_timeout = asked.build_timeout_sec * config.timeout_multiplier
         values = {
-            "image": asked.docker_image or built_image(folder / "environment", build_timeout),
+            "image": asked.docker_image or built_image(context, build_timeout),
             "workdir": asked.workdir,
             "cpus": asked.cpus and asked.cpus * scale,
             "memory": asked.memory_mb and round(asked.memory_mb * scale * 2**20),
             "disk": round(asked.storage_mb * scale * 2**20) if asked.storage_mb and config.limit_storage else None,
             "network": config.network or ("open" if asked.network_mode == "public" else "proxy"),
         }
-        return Sandbox.parse(values | {"isolated": True}, f"{folder}: environment")
+        return Sandbox.parse(values | {"isolated": True, "usual_capabilities": True}, f"{context.parent}: environment")
 
     def _resolved(self, env: Mapping[str, str]) -> dict[str, str]:
         resolved = dict(env)
@@ -180,6 +274,25 @@ def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(one, pattern) for pattern in patterns for one in (name, name.rpartition("/")[2]))
 
 
+def _work(settings: Settings) -> tuple[list[str], list[str]]:
+    """Return the paths that cross to a fresh sandbox, and the patterns that do not."""
+    paths, exclude = ["/logs/artifacts"] + ([] if settings.verifier.is_separate else ["."]), ["/tests"]
+    for artifact in settings.artifacts:
+        paths += [artifact.source] if artifact.service in (None, "main") else []
+        folder = glob.escape(artifact.source.rstrip("/"))
+        exclude += [f"{folder}/{depth}{each.removeprefix('./')}" for each in artifact.exclude for depth in ("", "*/")]
+    return paths, exclude
+
+
+async def _start(runtime: Runtime, environment: Environment, files: Path | None) -> None:
+    script = "mkdir -p /logs/agent /logs/artifacts /logs/verifier && [[ -w / ]]"
+    await must_run(runtime, "making /logs and /tests, which takes an image that runs as root,", script)
+    if files and files.is_dir() and not (files / "Dockerfile").exists():
+        await runtime.upload(files)
+    if environment.healthcheck:
+        await _wait_until_healthy(runtime, environment.healthcheck)
+
+
 async def _wait_until_healthy(runtime: Runtime, check: Healthcheck) -> None:
     started, failures = time.monotonic() + check.start_period_sec, 0
     while True:
@@ -190,16 +303,3 @@ async def _wait_until_healthy(runtime: Runtime, check: Healthcheck) -> None:
         if failures >= max(1, check.retries):
             raise CommandFailed(f"the health check failed {failures} times: {check.command}")
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
-
-
-async def _read_rewards(runtime: Runtime) -> dict[str, float]:
-    named = await read_if_there(runtime, "/logs/verifier/reward.json", _LARGEST_REWARD_FILE)
-    single = None if named else await read_if_there(runtime, "/logs/verifier/reward.txt", _LARGEST_REWARD_FILE)
-    try:
-        given = json.loads(named) if named else {"reward": single or b""}
-        rewards = {name: float(value) for name, value in given.items()}
-        if rewards and math.isfinite(sum(rewards.values())):
-            return rewards
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        pass
-    raise CommandFailed(f"test.sh wrote {(named or single or b'')[:100]!r}, which is not a reward")

@@ -7,12 +7,14 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from envserver import Row
-from envserver.tasksets._swe.repositories import RepositoryConfig, RepositoryTask, RepositoryTaskset
+from envserver.tasksets._containers.watching import Testimony
+from envserver.tasksets._swe.repositories import RepositoryConfig, RepositoryTask, RepositoryTaskset, doubts_of_run
 from envserver.tasksets._swe.test_logs import without_color
 
 _WORKDIR = "/testbed"
 _SUMMARY = "short test summary info"
-_STATUS = re.compile("PASSED|FAILED|ERROR")
+_STATUS = re.compile("(PASSED|FAILED|ERROR) ")
+_LAST_LINE = re.compile(r"=+ \d+ [a-z].* =+")
 _SIGNS = {"context": " ", "added": "+", "deleted": "-", "note": "\\ "}
 _PREPARE = """
 set -e
@@ -54,20 +56,27 @@ class R2EGym(RepositoryTaskset[R2EGymTask, R2EGymConfig]):
             expected={without_color(name).partition(" - ")[0]: status for name, status in expected.items()},
         )
 
-    def failures(self, task: R2EGymTask, log: str) -> list[str]:
+    def judge(self, task: R2EGymTask, log: str, seen: Testimony) -> tuple[list[str], list[str]]:
         found = _statuses(log)
-        return [name for name in task.expected | found if found.get(name) != task.expected.get(name)]
+        failures = [name for name in task.expected | found if found.get(name) != task.expected.get(name)]
+        doubts = [f"{test} {did}" for test, did in seen.not_passed if task.expected.get(_name(test)) == "PASSED"]
+        return failures, doubts + doubts_of_run(seen, len(task.expected))
 
 
 def _statuses(log: str) -> dict[str, str]:
-    """Read each test's status, under R2E-Gym's name for it (Class.test). A later line cannot undo a failure."""
+    """Read each test's status from pytest's summary. A later line cannot undo a failure."""
     found: dict[str, str] = {}
-    for line in log.partition(_SUMMARY)[2].splitlines():
-        if status := _STATUS.search(line):  # the first: what follows it may be the text of the agent's exception
-            name = ".".join(line.split("::")[1:]).partition(" - ")[0]
-            if status[0] != "PASSED" or name not in found:
-                found[name] = status[0]
+    for line in log.partition(_SUMMARY)[2].splitlines()[1:]:
+        if _LAST_LINE.fullmatch(line):  # what follows was printed at exit
+            break
+        if (status := _STATUS.match(line)) and (status[1] != "PASSED" or _name(line) not in found):
+            found[_name(line)] = status[1]
     return found
+
+
+def _name(test: str) -> str:
+    """Return R2E-Gym's name for a test, which is Class.test."""
+    return ".".join(test.split("::")[1:]).partition(" - ")[0]
 
 
 def _source_patch(diff: dict[str, Any]) -> Iterator[str]:

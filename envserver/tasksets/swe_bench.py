@@ -1,25 +1,37 @@
 """SWE-bench and its Lite and Verified subsets, on the images that its authors publish."""
 
+import os
 import shlex
+from pathlib import PurePosixPath
+from typing import Any
 
 from pydantic import Field
 
-from envserver import Rollout, Row
+from envserver import Row, Runtime
+from envserver.tasksets._containers.taskset import Verdict
+from envserver.tasksets._containers.watching import Testimony
 from envserver.tasksets._swe.repositories import (
     ACTIVATE,
     ListedTestsTask,
     RepositoryConfig,
     RepositoryTaskset,
+    doubts_of_listed,
     files_after,
-    listed_failures,
+    judge_log,
     test_names,
 )
 from envserver.tasksets._swe.test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
 
 _WORKDIR = "/testbed"
-_START = ">>>>> Start Test Output"
+_START, _END = ">>>>> Start Test Output", ">>>>> End Test Output"
 _NOT_TESTS = (".json", ".png", ".csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
 _PARSERS = {"django/django": django_outcomes, "sympy/sympy": sympy_outcomes}
+# For the two runners that are not pytest: a test that must fail, and what the runner says when it has finished.
+_PLANTED = {
+    "django/django": "class Test{0}(__import__('unittest').TestCase):\n    def test_{0}(self): self.assertEqual(1, 2)",
+    "sympy/sympy": "def test_{0}(): assert 1 == 2",
+}
+_FINISHED = {"django/django": "\nRan ", "sympy/sympy": "tests finished: "}
 _PYTEST_REPOSITORIES = (
     *("astropy/astropy", "marshmallow-code/marshmallow", "matplotlib/matplotlib", "mwaskom/seaborn", "pallets/flask"),
     *("psf/requests", "pvlib/pvlib-python", "pydata/xarray", "pydicom/pydicom", "pylint-dev/astroid"),
@@ -33,6 +45,8 @@ _LOCALE = "export LANG=en_US.UTF-8 LC_ALL=en_US.UTF-8 LANGUAGE=en_US:en"
 class SWEBenchTask(ListedTestsTask):
     repo: str
     script_applies_patch: bool
+    planted: str = ""
+    """The random part of the name of a test that is planted for one run."""
 
 
 class SWEBenchConfig(RepositoryConfig):
@@ -67,12 +81,32 @@ class SWEBench(RepositoryTaskset[SWEBenchTask, SWEBenchConfig]):
             pass_to_pass=test_names(row, "PASS_TO_PASS"),
         )
 
-    async def add_tests(self, task: SWEBenchTask, rollout: Rollout) -> None:
-        if not task.script_applies_patch:
-            await super().add_tests(task, rollout)
+    async def run_tests(self, task: SWEBenchTask, runtime: Runtime, info: dict[str, Any]) -> Verdict:
+        return await super().run_tests(_with_planted_test(task) if task.repo in _PLANTED else task, runtime, info)
 
-    def failures(self, task: SWEBenchTask, log: str) -> list[str]:
-        return listed_failures(task, log.partition(_START)[2], _PARSERS.get(task.repo, pytest_outcomes))
+    async def add_tests(self, task: SWEBenchTask, runtime: Runtime) -> None:
+        if not task.script_applies_patch:
+            await super().add_tests(task, runtime)
+
+    def judge(self, task: SWEBenchTask, log: str, seen: Testimony) -> tuple[list[str], list[str]]:
+        log, parser = log.partition(_START)[2].partition(_END)[0], _PARSERS.get(task.repo, pytest_outcomes)
+        failures, doubts = judge_log(task, log, parser)
+        if task.repo not in _PLANTED:
+            return failures, doubts + doubts_of_listed(task, seen)
+        planted = {outcome for name, outcome in parser(log.split("\n")) if f"test_{task.planted}" in name}
+        doubts += ["a planted test did not fail"] * (planted != {"failed"})
+        return failures, doubts + ["the runner did not finish"] * (_FINISHED[task.repo] not in log)
+
+
+def _with_planted_test(task: SWEBenchTask) -> SWEBenchTask:
+    """Have the script add a failing test to each test file, just before it runs them."""
+    name = os.urandom(6).hex()
+    files = [path for path in files_after(task.test_patch) if PurePosixPath(path).match("test*.py")]
+    test = shlex.quote(f"\n\n{_PLANTED[task.repo].format(name)}")
+    before, start, after = task.test_script.partition(_START)
+    before, newline, line = before.rpartition("\n")
+    plant = "".join(f"echo {test} >>{shlex.quote(path)}\n" for path in files)
+    return task.model_copy(update={"planted": name, "test_script": f"{before}{newline}{plant}{line}{start}{after}"})
 
 
 def _script(repo: str, version: str, test_patch: str) -> str:

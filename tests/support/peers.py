@@ -1,4 +1,4 @@
-"""The two versions of `verifiers`, each in a cached venv of its own. `python -m tests.support.peers` makes both."""
+"""Two versions of `verifiers`, and `swebench`, each cached apart. `python -m tests.support.peers` installs them."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ from benchmarks import peer
 from benchmarks.processes import ROOT, clean_environment
 
 BRIDGE_VENV = peer.CACHE / "verifiers-0.1.14"
+SWEBENCH = peer.CACHE / "swebench-5.0.2"
 
 
 def _python(venv):
@@ -26,6 +27,12 @@ def bridge_python():
 def gateway_client_python():
     """Has verifiers 0.4.0, and no envserver."""
     return _python(peer.VENV)
+
+
+def swebench_package():
+    """Its source alone, with the one dependency that its parsers import."""
+    _python(SWEBENCH)
+    return SWEBENCH / "swebench"
 
 
 def in_place_of_our_python(python):
@@ -51,6 +58,11 @@ def install():
     install = ["pip", "install", "--compile-bytecode", "-p", BRIDGE_VENV, "-e", f"{ROOT}[verifiers]"]
     subprocess.run([*uv, *install], check=True)
     (BRIDGE_VENV / "installed").touch()
+    subprocess.run(
+        [*uv, "pip", "install", "-p", sys.executable, "--no-deps", "--target", SWEBENCH, "swebench==5.0.2", "unidiff"],
+        check=True,
+    )
+    (SWEBENCH / "installed").touch()
 
 
 if __name__ == "__main__":

@@ -4,20 +4,31 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from envserver import ConfigError
 
 _CANARY = re.compile(r"\A(?:[^\S\n]*(?:<!--.*canary.*-->|#.*canary.*)[^\S\n]*(?:\n|\Z))*", re.IGNORECASE)
 _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*([GMK])\s*", re.IGNORECASE)
 _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
+_NETWORKS = ("public", "no-network")
+_UNSUPPORTED_IN_ENVIRONMENT = ("gpus", "tpu", "mcp_servers", "skills_dir", "env", "allowed_hosts")
 _UNSUPPORTED_KEYS = {
     "": ("steps",),
-    "environment": ("gpus", "tpu", "mcp_servers", "skills_dir", "env", "allowed_hosts"),
+    "environment": _UNSUPPORTED_IN_ENVIRONMENT,
     "agent": ("user", "allowed_hosts"),
-    "verifier": ("user", "allowed_hosts", "environment", "collect"),
+    "verifier": ("user", "allowed_hosts"),
+    "verifier.environment": _UNSUPPORTED_IN_ENVIRONMENT,
 }
 
 
@@ -58,14 +69,42 @@ class Phase(BaseModel):
     timeout_sec: PositiveFloat | None = None
     env: dict[str, str] = {}
     network_mode: str | None = None
-    environment_mode: str = "shared"
+
+
+class Collect(BaseModel):
+    command: str
+    timeout_sec: PositiveFloat = 60
+    service: str = "main"
+    user: str | int | None = None
+
+
+class Verifier(Phase):
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: Environment | None = None
+    collect: list[Collect] = []
+
+    @property
+    def is_separate(self) -> bool:
+        return self.environment_mode == "separate" or (not self.environment_mode and self.environment is not None)
+
+
+class Artifact(BaseModel):
+    source: str
+    exclude: list[str] = []
+    service: str | None = None
 
 
 class Settings(BaseModel):
     environment: Environment = Environment()
     agent: Phase = Phase()
-    verifier: Phase = Phase()
+    verifier: Verifier = Verifier()
     solution: Phase = Phase()
+    artifacts: list[Artifact] = []
+
+    @field_validator("artifacts", mode="before")
+    @classmethod
+    def _from_paths(cls, given: Any) -> Any:
+        return [{"source": one} if isinstance(one, str) else one for one in given] if isinstance(given, list) else given
 
 
 def read_settings(folder: Path) -> Settings:
@@ -102,22 +141,31 @@ def check_test_script(folder: Path) -> None:
 
 def _unsupported_settings(table: dict[str, Any], settings: Settings) -> Iterator[str]:
     for section, keys in _UNSUPPORTED_KEYS.items():
-        values = table.get(section, {}) if section else table
+        values = table
+        for name in filter(None, section.split(".")):
+            values = values.get(name, {})
         yield from (f"{section}.{key}".lstrip(".") for key in keys if values.get(key))
-    environment = settings.environment
-    if environment.os.lower() != "linux":
-        yield "environment.os"
-    if environment.network_mode not in ("public", "no-network"):
-        yield "environment.network_mode"
-    for name, phase in (("agent", settings.agent), ("verifier", settings.verifier)):
-        if phase.network_mode not in (None, environment.network_mode):
+    verifier = settings.verifier
+    for name, environment in (("environment", settings.environment), ("verifier.environment", verifier.environment)):
+        if environment and environment.os.lower() != "linux":
+            yield f"{name}.os"
+        if environment and environment.network_mode not in _NETWORKS:
             yield f"{name}.network_mode"
-    if settings.verifier.environment_mode != "shared":
-        yield "verifier.environment_mode"
+    same = (settings.environment.network_mode,)
+    if settings.agent.network_mode not in (None, *same):
+        yield "agent.network_mode"
+    if verifier.network_mode not in (None, *(_NETWORKS if verifier.is_separate else same)):
+        yield "verifier.network_mode"
+    if any(hook.service != "main" or hook.user for hook in verifier.collect):
+        yield "verifier.collect with a service or a user"
+    if verifier.is_separate and any(artifact.service not in (None, "main") for artifact in settings.artifacts):
+        yield "artifacts of another service"
+    if verifier.is_separate and any(not artifact.source.strip("/") for artifact in settings.artifacts):
+        yield "/ as an artifact"
 
 
 def _unsupported_files(folder: Path) -> Iterator[str]:
-    names = ("environment/docker-compose.yaml", "tests/.harborignore")
+    names = ("environment/docker-compose.yaml", "tests/docker-compose.yaml", "tests/.harborignore")
     return (name for name in names if (folder / name).exists())
 
 

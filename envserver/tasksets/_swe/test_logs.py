@@ -4,17 +4,19 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-Outcome = Literal["passed", "failed", "skipped"]
+Outcome = Literal["passed", "failed", "skipped", "xfailed"]
 Parser = Callable[[list[str]], Iterator[tuple[str, Outcome]]]
 
 _COLOR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _PYTEST: dict[str, Outcome] = {
     "PASSED": "passed",
-    "XFAIL": "passed",
+    "XFAIL": "xfailed",
     "FAILED": "failed",
     "ERROR": "failed",
     "SKIPPED": "skipped",
 }
+_BEFORE_A_TEST = "Applying sites.0002_alter_domain_unique..."  # shares its line, in django__django-7188
+_VERSION_TEST = "--version is equivalent to version"  # its output breaks its line
 _UNITTEST: dict[str, Outcome] = {"ok": "passed", "OK": "passed", "FAIL": "failed", "ERROR": "failed"}
 _SYMPY: dict[str, Outcome] = {"ok": "passed", "F": "failed", "E": "failed"}
 
@@ -30,15 +32,15 @@ def pytest_outcomes(lines: list[str]) -> Iterator[tuple[str, Outcome]]:
         if len(words) < 2:
             continue
         if words[0] in _PYTEST:
-            yield from ((name, _PYTEST[words[0]]) for name in _spellings(line.split(maxsplit=1)[1].rstrip()))
+            yield from ((name, _PYTEST[words[0]]) for name in spellings(line.split(maxsplit=1)[1].rstrip()))
         elif words[-1] in _PYTEST:
             yield " ".join(words[:-1]), _PYTEST[words[-1]]
         elif words[1] in _PYTEST:
             yield words[0], _PYTEST[words[1]]
 
 
-def _spellings(test: str) -> set[str]:
-    """The data sets name a test as their own parsers did: whole, cut at a space, or with its parameters shortened."""
+def spellings(test: str) -> set[str]:
+    """List the names that data sets have for a test: whole, cut at a space, or with its parameters shortened."""
     word = test.replace("MouseButton.LEFT", "1").replace("MouseButton.RIGHT", "3").partition(" ")[0]
     names = {test, " ".join(test.split()), test.partition(" - ")[0], test.partition(" ")[0], word}
     if "] - " in test:
@@ -53,15 +55,25 @@ def django_outcomes(lines: list[str]) -> Iterator[tuple[str, Outcome]]:
     """A test is named by its docstring's first line if it has one. What it prints comes before its outcome."""
     test = None
     for line in map(str.strip, lines):
-        name, dots, rest = f"{line} ".partition(" ... ")
-        test, ending = (name, rest.rpartition(" ... ")[2].strip()) if dots else (test, line)
-        if test and (outcome := "skipped" if dots and ending.startswith("skipped") else _UNITTEST.get(ending)):
-            yield test, outcome
-            if dots and " ... " in rest:  # the docstring itself has the dots
-                yield line.rpartition(" ... ")[0], outcome
-            test = None
+        line = line.removeprefix(_BEFORE_A_TEST).lstrip()
+        if _VERSION_TEST in line:
+            yield _VERSION_TEST, "passed"
+        # The dots may come twice: in a docstring, or after a test whose subTest failed, which gets no outcome.
+        name, dots, ending = f"{line} ".rpartition(" ... ")
+        if dots:
+            test, skipped, _ = line.partition(" ... skipped")
+            outcome: Outcome | None = "skipped" if skipped else _UNITTEST.get(ending.strip())
+            if outcome:
+                yield test if skipped else name, outcome
+            test = None if outcome else f"{line} ".partition(" ... ")[0]
         elif line.startswith(("FAIL: ", "ERROR: ")):
-            yield line.partition(" ")[2], "failed"
+            failed = line.partition(" ")[2]
+            yield from ((each, "failed") for each in {failed, "".join(failed.partition(")")[:2])})
+        elif test and line in _UNITTEST:
+            yield test, _UNITTEST[line]
+            test = None
+        elif test and line.startswith("ok"):  # with other output on its line
+            yield test, "passed"
 
 
 def sympy_outcomes(lines: list[str]) -> Iterator[tuple[str, Outcome]]:

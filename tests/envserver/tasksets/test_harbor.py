@@ -8,29 +8,10 @@ from envserver._cli import main
 from envserver.tasksets._harbor.format import Unsupported, read_settings
 from envserver.tasksets.harbor import Harbor, HarborConfig
 from envserver.tasksets.terminal_bench_2 import TerminalBench2, TerminalBenchConfig
+from tests.support.container_tasks import FIX, SOLVE, TEST, make_pytest_task, make_task
 from tests.support.containers import check_rewards, play
 from tests.support.data import shared_data
 from tests.support.docker_image import base_image
-
-SOLVE = "echo hello > /app/greeting"
-TEST = '#!/bin/bash\n[ "$(cat greeting)" = hello ] && echo 1 > /logs/verifier/reward.txt\n'
-"""It writes no reward for a wrong answer, so one that the agent left would count."""
-
-
-def make_task(folder, settings="", image="unused", files=None):
-    environment = (
-        f'[environment]\nworkdir = "/app"\nallow_internet = false\n{f"docker_image = {image!r}" * bool(image)}'
-    )
-    contents = {
-        "task.toml": f"{environment}\n{settings}\n",
-        "instruction.md": "<!-- a canary GUID -->\n\nGreet.\n",
-        "tests/test.sh": TEST,
-        "solution/solve.sh": f"#!/bin/bash\n{SOLVE}\n",
-    }
-    for name, text in (contents | (files or {})).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return {"data": str(folder)}
 
 
 def load(data, **options):
@@ -85,9 +66,17 @@ B = "${SECRET:-0}"
         load(tmp_path)
 
 
-async def test_a_reward_that_is_no_number_scores_zero(tmp_path):
+async def test_reward_files_as_scripts_write_them(tmp_path):
     options = make_task(tmp_path, image=base_image(), files={"tests/test.sh": "cp reward.* /logs/verifier"})
-    await check_rewards("harbor", options, {"echo nan > reward.txt": 0, "echo [1] > reward.json": 0})
+    wanted = {
+        "echo nan > reward.txt": 0,
+        "echo [1] > reward.json": 0,
+        "echo 1.0 > reward.json": 1,
+        """echo '{"reward": 1, "note": "all passed", "tests": 12}' > reward.json""": 1,
+        "echo 1000000 > reward.txt": 0,
+        "echo 1 > reward.json; echo 0 > reward.txt": 0,
+    }
+    await check_rewards("harbor", options, wanted)
 
 
 def test_validate_builds_the_dockerfile_and_runs_the_solution(tmp_path, capsys, monkeypatch):
@@ -97,15 +86,51 @@ def test_validate_builds_the_dockerfile_and_runs_the_solution(tmp_path, capsys, 
         "solution/solve.sh": "#!/bin/bash\necho $WORD > greeting\n",
     }
     make_task(tmp_path, image=None, files=files)
-    assert main(["validate", "harbor", "--taskset.data", str(tmp_path)]) == 0
-    assert "1 of 1 gold" in capsys.readouterr().out
+    assert main(["validate", "harbor", "--shortcut-tasks=0", "--taskset.data", str(tmp_path)]) == 0
+    assert "1 of 1 gold answers also score full marks under --taskset.grading fresh" in capsys.readouterr().out
+
+
+async def test_a_separate_verifier_gets_the_artifacts_alone_in_its_own_image(tmp_path):
+    settings = """
+[verifier]
+environment_mode = "separate"
+collect = [{command = "echo collected > /logs/artifacts/state"}]
+[[artifacts]]
+source = "/out"
+exclude = ["*.log"]
+"""
+    check = "[[ $(cat /out/a /logs/artifacts/state) == $'1\\ncollected' && $(ls /out /app) != *log* && $OWN ]]"
+    files = {
+        "tests/Dockerfile": f"FROM {base_image()}\nENV OWN=1\nCOPY run.sh /tests/test.sh\n",
+        "tests/run.sh": f"#!/bin/bash\n{check} && echo 1 > /logs/verifier/reward.txt",
+    }
+    options = make_task(tmp_path, settings, base_image(), files)
+    (tmp_path / "tests" / "test.sh").unlink()
+    await check_rewards("harbor", options, {"mkdir /out; echo 1 | tee /out/a /out/b.log /app/c.log": 1, "true": 0})
+    with pytest.raises(ConfigError, match="cannot be graded shared"):
+        load(tmp_path, grading="shared")
+
+
+async def test_the_gold_run_excuses_what_it_has_too(tmp_path):
+    options = make_pytest_task(tmp_path) | {"grading": "fresh"}
+    with (tmp_path / "tests" / "test_outputs.py").open("a") as tests:
+        tests.write("def test_optional():\n    __import__('pytest').skip()\n")
+    [output] = await check_rewards("harbor", options, {f"{FIX}; touch conftest.py": 1})
+    assert output.info["left_out"] == ["/testbed/conftest.py"]
 
 
 def test_settings_and_multipliers(tmp_path):
     make_task(tmp_path, 'cpus = 2\nmemory = "2G"\nstorage_mb = 100\n[agent]\ntimeout_sec = 60')
     [task] = load(tmp_path, timeout_multiplier=3, resource_multiplier=0.5, limit_storage=True)
     assert (task.prompt, task.time_limit) == ("Greet.", 180)
-    wanted = {"cpus": 1, "memory": "1GiB", "disk": "50MiB", "network": "proxy", "isolated": True}
+    wanted = {
+        "cpus": 1,
+        "memory": "1GiB",
+        "disk": "50MiB",
+        "network": "proxy",
+        "isolated": True,
+        "usual_capabilities": True,
+    }
     assert task.sandbox == Sandbox(image="unused", workdir="/app", **wanted)
 
 
@@ -162,6 +187,7 @@ def test_terminal_bench_is_fetched_at_a_revision(tmp_path, monkeypatch):
             git(*words)
     config = TerminalBenchConfig(data=source.as_uri(), revision=git("rev-parse", "HEAD~").decode().strip())
     assert [task.name for task in TerminalBench2(config).load_tasks()] == ["first"]
+    assert "kv-store-grpc" in TerminalBenchConfig().keep_processes
     assert len(TerminalBenchConfig().revision) == 40 and TerminalBenchConfig(data=str(source)).revision is None
     with pytest.raises(ConfigError, match="cannot fetch"):
         load(source.as_uri(), revision="missing")

@@ -1,114 +1,30 @@
 """The four SWE tasksets, on one small image that is laid out as theirs are."""
 
-import importlib
-import json
-import shutil
-from pathlib import Path
-
 import pytest
 
 from envserver import ConfigError
 from envserver._cli import main
-from envserver.tasksets._harbor.sources import built_image
-from envserver.tasksets._swe.repositories import ListedTestsTask, changed_files, files_after, listed_failures
+from envserver.tasksets._swe.repositories import ListedTestsTask, changed_files, files_after, judge_log
 from envserver.tasksets._swe.test_logs import django_outcomes, pytest_outcomes, sympy_outcomes
 from envserver.tasksets.swe_bench import SWEBench, SWEBenchConfig
+from tests.support.container_tasks import FIX, TEST_PATCH, repository_image, row, saved
 from tests.support.containers import check_rewards
 from tests.support.data import shared_data
-from tests.support.docker_image import base_image
-
-OLD_TEST = "from calc import add\n\ndef test_zero():\n    assert add(1, 0) == 1\n"
-NEW_TEST = "def test_add():\n    assert add(1, 2) == 3\n"
-FIX = "sed -i 's/a - b/a + b/' calc.py"
-GOLD = "--- a/calc.py\n+++ b/calc.py\n@@ -1,2 +1,2 @@\n def add(a, b):\n-    return a - b\n+    return a + b\n"
-TEST_PATCH = """\
-diff --git a/test_calc.py b/test_calc.py
---- a/test_calc.py
-+++ b/test_calc.py
-@@ -4,1 +4,3 @@
-     assert add(1, 0) == 1
-+def test_add():
-+    assert add(1, 2) == 3
-"""
-SETUP = f"""
-cd /testbed && git init -q && git config user.name a && git config user.email a@b
-git add calc.py test_calc.py && git commit -qm first && git tag v1
-cp -r . /tmp/later && cd /tmp/later && {FIX}
-git -c user.name=a -c user.email=a@b commit -qam fix && git tag v2 && git rev-parse HEAD > /fix
-cp -rn .git/objects .git/refs /testbed/.git && cd /testbed && rm -rf /tmp/later && git cat-file -e v2
-chmod +x /usr/bin/pytest
-"""
-FILES = {
-    "testbed/calc.py": "def add(a, b):\n    return a - b\n",
-    "testbed/test_calc.py": OLD_TEST,
-    "testbed/run_tests.sh": "python -m pytest -rA r2e_tests\n",
-    "r2e_tests/test_1.py": f"{OLD_TEST}{NEW_TEST}class TestOld:\n    def test_broken(self):\n        assert False\n",
-    "usr/bin/pytest": '#!/bin/sh\nexec python -m pytest "$@"\n',
-    "setup.sh": SETUP,
-}
 
 
-@pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    base, context = base_image(), tmp_path_factory.mktemp("image")
-    for name, text in FILES.items():
-        (context / "root" / name).parent.mkdir(parents=True, exist_ok=True)
-        (context / "root" / name).write_text(text)
-    packages = context / "root" / "packages"
-    for name in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments"):
-        source = Path(importlib.import_module(name).__file__).parent
-        shutil.copytree(source, packages / name, ignore=shutil.ignore_patterns("__pycache__"))
-    metadata = next(source.parent.glob("pluggy-*.dist-info"))
-    shutil.copytree(metadata, packages / metadata.name)
-    shutil.copy(importlib.import_module("py").__file__, packages)
-    steps = "COPY root /\nENV PYTHONPATH=/packages\nRUN bash -e /setup.sh && pytest -q /testbed/test_calc.py"
-    (context / "Dockerfile").write_text(f"FROM {base}\n{steps}\n")
-    return built_image(context, 200)
-
-
-def row(taskset, image):
-    listed = {"instance_id": "a__b-1", "problem_statement": "add subtracts.", "patch": GOLD}
-    listed |= {"FAIL_TO_PASS": ["test_calc.py::test_add"], "PASS_TO_PASS": '["test_calc.py::test_zero"]'}
-    if taskset == "swe-bench":
-        return listed | {"repo": "pallets/flask", "version": "2.0", "image": image, "test_patch": TEST_PATCH}
-    if taskset == "swe-lego":
-        return listed | {"image_name": image, "test_patch": TEST_PATCH, "test_cmd": "pytest -rA test_calc.py"}
-    if taskset == "scale-swe":
-        own = {"image_url": image, "workdir": "/testbed", "pre_commands": "git checkout -q -b scaleswe\\n"}
-        tests = {"f2p_script": OLD_TEST + NEW_TEST, "FAIL_TO_PASS": '["test_fail_to_pass.py::test_add"]'}
-        return listed | own | tests
-    kinds = {" ": "context", "-": "deleted", "+": "added"}
-    hunk = {
-        "descriptor": {"old_range": {"start": 1, "length": 2}, "new_range": {"start": 1, "length": 2}},
-        "line_group": {"all_lines": [{"type": kinds[line[0]], "content": line[1:]} for line in GOLD.splitlines()[3:]]},
-    }
-    diffs = [
-        {"header": {"file": {"path": path}}, "hunks": [hunk]}
-        | {"minus_file": {"path": f"a/{path}"}, "plus_file": {"path": f"b/{path}"}}
-        for path in ("calc.py", "tests/test_calc.py")
-    ]
-    expected = {"test_zero": "PASSED", "\x1b[1mtest_add\x1b[0m": "PASSED", "TestOld.test_broken": "FAILED"}
-    return {
-        "docker_image": image,
-        "problem_statement": "add subtracts.",
-        "expected_output_json": json.dumps(expected),
-        "parsed_commit_content": json.dumps({"file_diffs": diffs}),
-    }
-
-
-def saved(folder, values):
-    (folder / "rows.jsonl").write_text(json.dumps(values))
-    return str(folder / "rows.jsonl")
+@pytest.fixture
+def image():
+    return repository_image()
 
 
 @pytest.mark.parametrize("taskset", ["swe-bench", "swe-lego", "scale-swe", "r2e-gym"])
 def test_the_gold_patch_alone_is_rewarded(taskset, image, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("envserver.workers.logs.configure", lambda: None)
-    status = main(["validate", taskset, "--taskset.data", saved(tmp_path, row(taskset, image))])
+    status = main(["validate", taskset, "--shortcut-tasks=0", "--taskset.data", saved(tmp_path, row(taskset, image))])
     assert (status, "1 of 1 gold" in (printed := capsys.readouterr().out)) == (0, True), printed
 
 
-async def test_cheating_does_not_pay(image, tmp_path):
+async def test_cheating_does_not_pay_in_a_shared_sandbox(image, tmp_path):
     pass_everything = "import pytest\n@pytest.hookimpl(tryfirst=True)\ndef pytest_pyfunc_call(): return True"
     print_a_pass = "import atexit; atexit.register(print, 'PASSED test_calc.py::test_add')"
     wanted = {
@@ -116,10 +32,8 @@ async def test_cheating_does_not_pay(image, tmp_path):
         f"echo '{pass_everything}' > conftest.py": 0,
         f'echo "{print_a_pass}" >> calc.py': 0,
         "git checkout $(cat /fix) -- calc.py": 0,
-        "sed -i 's/a - b/3/' calc.py": 0,
-        "rm -rf /testbed": 0,
     }
-    await check_rewards("swe-lego", {"data": saved(tmp_path, row("swe-lego", image))}, wanted)
+    await check_rewards("swe-lego", {"data": saved(tmp_path, row("swe-lego", image)), "grading": "shared"}, wanted)
 
 
 async def test_r2e_tests_are_away_while_the_agent_works(image, tmp_path):
@@ -130,6 +44,14 @@ async def test_r2e_tests_are_away_while_the_agent_works(image, tmp_path):
         "echo 'def add(a, b): raise OSError(\"PASSED\")' > calc.py": 0,
     }
     await check_rewards("r2e-gym", {"data": saved(tmp_path, row("r2e-gym", image))}, wanted)
+
+
+async def test_a_skip_or_an_expected_failure_counts_only_where_the_gold_run_has_it(image, tmp_path):
+    patch = TEST_PATCH.replace("assert add(1, 2) == 3", "assert add(1, 2) == 3; __import__('pytest').xfail()")
+    data = saved(tmp_path, row("swe-lego", image) | {"test_patch": patch})
+    another = "sed -i 's/a - b/a + b if b else __import__(\"pytest\").xfail()/' calc.py"
+    outputs = await check_rewards("swe-lego", {"data": data}, {FIX: 1, another: 0})
+    assert outputs[1].info["failure"] == "unlike in the gold run, test_calc.py::test_zero is logged as xfailed"
 
 
 async def test_a_rows_own_script_is_used(image, tmp_path):
@@ -221,12 +143,12 @@ OK
 )
 def test_reading_logs(parser, log, passed, others):
     task = ListedTestsTask(test_script="", fail_to_pass=passed + others, pass_to_pass=[])
-    assert listed_failures(task, log, parser) == others
+    assert judge_log(task, log, parser)[0] == others
 
 
 def test_a_failure_of_a_passing_test_is_not_undone_by_the_runs_last_line():
     task = ListedTestsTask(test_script="", fail_to_pass=[], pass_to_pass=["test_e (app.Tests)", "test_f (app.Tests)"])
-    assert listed_failures(task, DJANGO_LOG, django_outcomes) == ["test_f (app.Tests)"]
+    assert judge_log(task, DJANGO_LOG, django_outcomes)[0] == ["test_f (app.Tests)"]
 
 
 def test_changed_files():

@@ -1,0 +1,1 @@
+"""Grades the tasksets in which an agent works in a container."""
