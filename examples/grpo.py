@@ -99,13 +99,14 @@ def send_weights(model: torch.nn.Module, version: int, model_url: str) -> None:
         trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         save_file(trained, f"{folder}/model.safetensors")
         body = json.dumps({"model_path": folder, "weight_version": str(version)}).encode()
-        urllib.request.urlopen(model_url.removesuffix("/v1") + "/update_weights_from_disk", body).close()
+        url = model_url.removesuffix("/v1") + "/update_weights_from_disk"
+        urllib.request.urlopen(urllib.request.Request(url, body, {"Content-Type": "application/json"})).close()
 
 
 def parse_flags(steps: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--server", default="tcp://127.0.0.1:5000", help="of `envserver serve`")
-    parser.add_argument("--model-url", default="http://127.0.0.1:8000/v1", help="of `envserver model`")
+    parser.add_argument("--model-url", default="http://127.0.0.1:8000/v1", help="of `envserver model`, or of SGLang")
     parser.add_argument("--steps", type=int, default=steps, help="weight updates")
     parser.add_argument("--seed", type=int, default=0, help="chooses the training tasks")
     return parser.parse_args()

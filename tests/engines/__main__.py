@@ -64,6 +64,7 @@ def _run_beside(name, model, flags, for_pytest):
     context = _OTHER_MODELS_CONTEXT if flags.model else CONTEXT
     with real.serving(name, model, context, shlex.split(flags.engine_flags)) as (url, worker_url):
         variables = {"ENGINE": name, "ENGINE_URL": url, "ENGINE_WORKER_URL": worker_url, "ENGINE_MODEL": model}
+        variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         command = ["sh", "-c", flags.run] if flags.run else [sys.executable, "-m", "pytest", real.HERE, *for_pytest]
         return subprocess.run(command, env=os.environ | variables | {"HF_HUB_OFFLINE": "1"}).returncode
 
