@@ -1,0 +1,1 @@
+"""Sandboxed rollouts for several trainers while every part fails in turn: `python -m benchmarks.chaos`."""
