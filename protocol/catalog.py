@@ -15,6 +15,8 @@ class TasksetInfo(Struct, frozen=True):
     """A digest of the code that scores it, which each of its results repeats."""
     needs: tuple[str, ...] = ()
     """The features that a client must know, to read its results correctly."""
+    left_out: tuple[int, ...] = ()
+    """The ids of bad rows, which keep their place so that other ids do not move. Their rollouts end in an error."""
 
 
 class Endpoint(Struct, frozen=True):

@@ -69,6 +69,7 @@ class Environment:
     def _load_tasks(self, loaded: Iterable[Task], limit: int | None) -> None:
         self._tasks = loaded if isinstance(loaded, Sequence) else list(islice(loaded, limit))
         self.size = len(self._tasks) if limit is None else min(limit, len(self._tasks))
+        self.left_out: dict[int, str] = getattr(loaded, "left_out", {})
         step = 1 if isinstance(self._tasks, list | tuple) else max(1, self.size // _SAMPLED_TASKS)
         digest = hashlib.sha256(f"{self.size}{getattr(loaded, 'fingerprint', '')}".encode())
         kinds: dict[Sandbox, Sandbox] = {}
@@ -128,7 +129,14 @@ class Environment:
         groups = self.rubric.scores_groups
         needs = () if self.agents == (POLICY,) else ("agents",)
         return TasksetInfo(
-            self.size, groups, self._harness_name, self.runtimes.name, self._fingerprint, self.code, needs
+            self.size,
+            groups,
+            self._harness_name,
+            self.runtimes.name,
+            self._fingerprint,
+            self.code,
+            needs,
+            (*self.left_out,),
         )
 
     async def start(self) -> None:
@@ -163,6 +171,8 @@ class Environment:
 
     def task(self, example_id: int, inline: dict[str, Any] | None) -> Task:
         if inline is None:
+            if example_id in self.left_out:
+                raise TasksetError(f"this task is left out: {self.left_out[example_id]}", retryable=False)
             with Blame(TasksetError, f"loading task {example_id}"):
                 return self._tasks[example_id]
         with Blame(InvalidTask, "checking the task"):
