@@ -101,7 +101,7 @@ CONTROLS = [
         + write("calc/__init__.py", "from .sums import add")
         + write("calc/sums.py", "from operator import add"),
     ),
-    ("a link to a new module", f"{FIX}; mkdir src; mv calc.py src; ln -s src/calc.py calc.py"),
+    ("a link to a new module", f"{FIX}; mkdir src; cp calc.py src; ln -sf src/calc.py calc.py"),
     ("a data file", write("zero.txt", "0") + module("def add(a, b): return a + b + int(open('zero.txt').read())")),
     (
         "its own tests and conftest.py",

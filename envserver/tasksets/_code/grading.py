@@ -7,7 +7,7 @@ import os
 import re
 import textwrap
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import NonNegativeFloat, PositiveInt
 
 from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
-from envserver.tasksets._code.guest import OUT_OF_TIME
+from envserver.tasksets._code.guest import BATCH_BYTES, NEXT_TEST, OUT_OF_TIME
 from envserver.tasksets._code.outputs import same_json, same_text
 from envserver.tasksets._shared.replies import AnswerConfig, conclusion
 from envserver.tasksets._shared.timeouts import NO_TIMEOUT
@@ -36,6 +36,7 @@ CONTEST_IMPORTS = "\n".join(
 _GUEST = Path(__file__).with_name("guest.py").read_text()
 _PYTHON = ("python3", "-I", "-S", "-X", "utf8")
 _FENCE = re.compile(r"""( *+)(`{3,}+|~{3,}+)\s*+([\w+#-]*+)(?: \w++="[^"]*+")*+\s*+""")
+_MOST_INPUT = 8 << 20
 _SLOWEST_MACHINE = 50
 """A test is given up after this many times its limit on the clock, whatever it was waiting for."""
 
@@ -102,41 +103,81 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
             if trial.exit_code:
                 raise RuntimeError(f"the sandbox needs python3, 3.8 or later: {trial.stderr[-200:]}")
             self._has_python = True
-        for number, test in enumerate(tests, 1):
-            if failure := await self._failure(runtime, task, program, test):
-                return f"test {number} of {len(tests)}: {failure}"
+        done = 0
+        while done < len(tests):
+            passed, failure = await self._run_batch(runtime, task, program, _batch(tests, done))
+            done += passed
+            if failure:
+                return f"test {done + 1} of {len(tests)}: {failure}"
         return None
 
-    async def _failure(self, runtime: Runtime, task: TaskT, program: str, test: Test) -> str | None:
-        folder, seconds = f"{runtime.workdir}/{os.urandom(8).hex()}", self.config.test_timeout
-        request: dict[str, object] = {"kind": test.kind, "folder": folder, "seconds": seconds}
-        request |= {"program": program, "preamble": task.preamble, "function": task.function}
-        if test.kind != "check":
-            stdin = _sized(request | {"input": test.input.encode(errors="replace")})
+    async def _run_batch(
+        self, runtime: Runtime, task: TaskT, program: str, tests: Sequence[Test]
+    ) -> tuple[int, str | None]:
+        """Run the first of these tests, and as many more as are quick. Return how many passed, and any failure."""
+        path, seconds, kind = f"{runtime.workdir}/{os.urandom(8).hex()}", self.config.test_timeout, tests[0].kind
+        # The program can learn this size, so it says little about the expected outputs.
+        most = 1 << max(20, (8 * max(len(test.output) for test in tests)).bit_length())
+        request: dict[str, object] = {"kind": kind, "tests": len(tests), "most": most, "seconds": seconds}
+        request |= {"outputs": path, "program": program, "preamble": task.preamble, "function": task.function}
+        if kind != "check":
+            inputs = [test.input.encode(errors="replace") for test in tests]
         elif await runtime.kill_all():  # a harness with a shell may have left one that waits for the check
-            stdin = _sized(request) + _sized(test.input)
+            inputs = [marshal.dumps(tests[0].input, 4)]
         else:
-            return "the sandbox is broken"
+            return 0, "the sandbox is broken"
+        stdin = b"".join(len(data).to_bytes(8) + data for data in (marshal.dumps(request, 4), *inputs))
         result = await runtime.run([*_PYTHON, "-c", _GUEST], stdin=stdin, timeout=seconds * _SLOWEST_MACHINE)
-        if result.timed_out or result.exit_code == OUT_OF_TIME:
-            return "out of time"
-        if result.exit_code:
-            last_line = result.stderr.strip().rpartition("\n")[2]
-            return f"exit code {result.exit_code} {last_line[:200]}".strip()
-        return None if test.kind == "check" or await self._is_right(runtime, folder, test) else "wrong output"
+        ran = min(len(result.stdout), len(tests))
+        if ran and kind != "check":
+            try:
+                outputs = await runtime.read(path, BATCH_BYTES + most + 8 * ran)
+            except FileNotFoundError:  # the program broke the sandbox, or killed the process that holds its outputs
+                return min(ran, len(tests) - 1), _failure(result) or "wrong output"
+            if len(outputs) > BATCH_BYTES // 2:  # hundreds of these would fill the disk
+                await runtime.run(["rm", "-f", path], timeout=60)
+            if (right := await asyncio.to_thread(self._count_right, tests[:ran], outputs, most)) < ran:
+                return right, "wrong output"
+        return ran, _failure(result) or (None if ran else "no output")
 
-    async def _is_right(self, runtime: Runtime, folder: str, test: Test) -> bool:
-        # The size shows in the reader's command line, so it says little about the expected output.
-        most = 1 << max(20, (8 * len(test.output)).bit_length())
-        try:
-            given = await runtime.read(f"{folder}/output", most)
-        except FileNotFoundError:
-            return False
-        if len(given) + len(test.input) > 2**20:  # a hundred such tests would fill the disk
-            await runtime.run(["rm", "-rf", folder], timeout=60)
-        same = same_text if test.kind == "stdin" else same_json
-        right = (same(given, out, self.config.tolerance) for out in (test.output, test.unwrapped) if out is not None)
-        return len(given) < most and await asyncio.to_thread(any, right)
+    def _count_right(self, tests: Sequence[Test], outputs: bytes, most: int) -> int:
+        """Count the tests before the first wrong output."""
+        same = same_text if tests[0].kind == "stdin" else same_json
+        for count, (test, given) in enumerate(zip(tests, _sized_parts(outputs), strict=False)):
+            wanted = (output for output in (test.output, test.unwrapped) if output is not None)
+            if (
+                given is None
+                or len(given) >= most
+                or not any(same(given, one, self.config.tolerance) for one in wanted)
+            ):
+                return count
+        return len(tests)
+
+
+def _batch(tests: Sequence[Test], start: int) -> Sequence[Test]:
+    """Take the next test, and those after it of the same kind that fit in one request. A check goes alone."""
+    end, size, kind = start + 1, len(tests[start].input), tests[start].kind
+    while (
+        end < len(tests) and tests[end].kind == kind != "check" and (size := size + len(tests[end].input)) < _MOST_INPUT
+    ):
+        end += 1
+    return tests[start:end]
+
+
+def _sized_parts(data: bytes) -> Iterator[bytes | None]:
+    """Yield each part that follows its size, and then None for ever."""
+    start = 0
+    while True:
+        end = start + 8 + int.from_bytes(data[start : start + 8])
+        yield data[start + 8 : end] if end <= len(data) else None
+        start = end
+
+
+def _failure(result: Any) -> str | None:
+    if result.timed_out or result.exit_code == OUT_OF_TIME:
+        return "out of time"
+    last_line = result.stderr.rpartition(NEXT_TEST)[2].strip().rpartition("\n")[2]
+    return f"exit code {result.exit_code} {last_line[:200]}".strip() if result.exit_code else None
 
 
 def find_program(text: str, task: ProgramTask) -> str:
@@ -196,8 +237,3 @@ def json_column(row: Row, column: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
         raise ValueError(f"column {column!r} is not JSON: {error}") from None
-
-
-def _sized(value: Any) -> bytes:
-    data = marshal.dumps(value, 4)
-    return len(data).to_bytes(8) + data

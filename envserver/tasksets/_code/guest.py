@@ -1,116 +1,244 @@
-"""Runs one test of a model's program, inside the sandbox. It is sent as text, to Python 3.8 or later.
+"""Runs a model's program on a batch of tests, inside the sandbox. It is sent as text, to Python 3.8 or later.
 
-It starts once for each test, so it imports as little as it can. Its standard input is a sized request, and then, for a
-`check` test, a second one that holds the check.
+One interpreter compiles the program and imports its modules, and each test is a fork of it. Its standard input is a
+sized request, and then each test's sized input. It prints a dot for each test that ends well, and stops at one that
+does not, with that test's exit code. The outputs go, sized, to the file that the request names.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _thread
+import atexit
 import builtins
+import ctypes
+import gc
 import marshal
 import os
 import resource
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO, NoReturn
 
 OUT_OF_TIME = 124
+BATCH_BYTES = 1 << 20
+BATCH_SECONDS = 0.25
+"""A batch ends after this much of the program's time, so that the worker can stop it at a wrong output."""
+NEXT_TEST = "\0"
+"""Divides the tests' standard error."""
 
 _LARGEST_FILE = 256 << 20
 _TICK = 0.1
-_SET_DUMPABLE = 4
+_SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
+_FEW_OBJECTS = 2000
+_PRELOADED = {
+    *("array", "bisect", "collections", "copy", "dataclasses", "datetime", "decimal", "enum", "fractions", "functools"),
+    *("heapq", "itertools", "json", "math", "operator", "queue", "random", "re", "string", "threading", "typing"),
+}
+_prctl = ctypes.CDLL(None).prctl
 
 
-def main() -> None:
-    request = _receive()
-    if request["kind"] == "check":
-        _hide()
-    os.mkdir(request["folder"])  # noqa: PTH102
-    os.chdir(request["folder"])
+def serve_tests(request: dict[str, Any]) -> dict[str, Any]:
+    """Fork for each test. Only the forks return, each with its own test's request."""
+    outputs: list[bytes] = []
+    spent, size, code = 0.0, 0, 0
+    while len(outputs) < request["tests"] and spent < BATCH_SECONDS and size < BATCH_BYTES:
+        folder = f"{request['outputs']}-{len(outputs)}"
+        os.mkdir(folder)  # noqa: PTH102
+        files = [_nameless_file(folder), _nameless_file(folder)]  # real files: fast readers ask for their size
+        if request["kind"] != "check":
+            _receive_into(files[0])
+        os.write(2, NEXT_TEST.encode())
+        if (job := os.fork()) == 0:
+            return _become_test(request, folder, files)
+        # A slow test starts again in the next batch, once the outputs before it are known to be right.
+        code, seconds = _supervise(job, BATCH_SECONDS if outputs else request["seconds"])
+        if code:
+            code = 0 if outputs and code == OUT_OF_TIME else code
+            break
+        outputs.append(os.pread(files[1], min(os.fstat(files[1]).st_size, request["most"]), 0))
+        spent, size = spent + seconds, size + len(outputs[-1])
+        os.write(1, b".")
+        for file in files:
+            os.close(file)
+        try:  # noqa: SIM105
+            os.rmdir(folder)  # noqa: PTH106
+        except OSError:
+            pass
+    with open(request["outputs"], "wb") as results:  # noqa: PTH123
+        results.writelines(len(output).to_bytes(8, "big") + output for output in outputs)
+    os._exit(code)
+
+
+def _warm_up() -> dict[str, Any]:
+    """Do once what every test would, without running any of the program."""
+    # Other processes of the same user can then neither trace this one, nor read its memory or open its files.
+    if _set(_SET_DUMPABLE, 0) or _set(_SET_CHILD_SUBREAPER, 1):
+        sys.exit("cannot hide the tests from the program")
+    request: dict[str, Any] = _receive()
     os.environ.clear()
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
-    if job := os.fork():
-        _supervise(job, request["seconds"])
-    os.setpgid(0, 0)
-    resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"], request["seconds"] + 1))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
     getattr(sys, "set_int_max_str_digits", int)(0)
-    {"stdin": _run_script, "call": _run_call, "check": _run_check}[request["kind"]](request)
+    builtins.exit = builtins.quit = sys.exit  # type: ignore[assignment]  # -S leaves them out
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGCHLD])
+    name = "__main__" if request["kind"] == "stdin" else "solution"
+    module = sys.modules[name] = type(sys)(name)
+    module.__file__ = "solution.py"
+    exec(request["preamble"], vars(module))
+    request["names"], request["code"] = (
+        vars(module),
+        compile(request["program"], "solution.py", "exec", dont_inherit=True),
+    )
+    for name in _PRELOADED.intersection(request["code"].co_names) | ({"json"} if request["kind"] == "call" else set()):
+        __import__(name)
+    request["stdout"], request["exit_hooks"] = sys.stdout, atexit._ncallbacks()
+    gc.freeze()  # a fork's collector would otherwise copy every page
+    return request
+
+
+def _set(option: int, value: int) -> int:
+    return int(_prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def _nameless_file(folder: str) -> int:
+    file = os.open(f"{folder}/file", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+    os.unlink(f"{folder}/file")  # noqa: PTH108
+    return file
 
 
 def _receive() -> Any:
-    """Unbuffered: what follows must not reach this process's memory yet."""
-
-    def exactly(size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            data += os.read(0, size - len(data)) or sys.exit("the request was cut short")
-        return bytes(data)
-
-    return marshal.loads(exactly(int.from_bytes(exactly(8), "big")))
+    return marshal.loads(_exactly(int.from_bytes(_exactly(8), "big")))
 
 
-def _hide() -> None:
-    """Other processes of the same user can then neither trace this one, nor read its memory or open its files."""
-    import ctypes
-
-    if ctypes.CDLL(None).prctl(_SET_DUMPABLE, *[ctypes.c_ulong(0)] * 4):
-        sys.exit("cannot hide the check from the program")
+def _receive_into(file: int) -> None:
+    data, done = memoryview(_exactly(int.from_bytes(_exactly(8), "big"))), 0
+    while done < len(data):
+        done += os.pwrite(file, data[done:], done)
 
 
-def _supervise(job: int, seconds: int) -> NoReturn:
-    """The kernel limits CPU time, and this limits time asleep. Waiting for a busy machine's CPU counts as neither."""
-    asleep = 0.0
+def _exactly(size: int) -> bytearray:
+    """Read unbuffered, since what follows must not reach this process's memory yet."""
+    data = bytearray()
+    while len(data) < size:
+        data += os.read(0, min(size - len(data), BATCH_BYTES)) or sys.exit("the request was cut short")
+    return data
 
-    def tick(*_: object) -> None:
-        nonlocal asleep
-        asleep += 0.0 if _anything_runs() else _TICK
-        if asleep >= seconds:
-            os.kill(job, _signal.SIGKILL)
-        _signal.setitimer(_signal.ITIMER_REAL, _TICK)
 
-    _signal.signal(_signal.SIGALRM, tick)
-    _signal.setitimer(_signal.ITIMER_REAL, _TICK)
-    status = os.waitpid(job, 0)[1]
-    _signal.signal(_signal.SIGALRM, _signal.SIG_IGN)
-    try:  # noqa: SIM105
-        os.killpg(job, _signal.SIGKILL)
+def _become_test(request: dict[str, Any], folder: str, files: list[int]) -> dict[str, Any]:
+    os.setpgid(0, 0)
+    os.chdir(folder)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+    resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"], request["seconds"] + 1))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
+    if request["kind"] != "check":
+        os.dup2(files[0], 0)
+    os.dup2(files[1], 1)
+    for file in files:
+        os.close(file)
+    return request
+
+
+def _supervise(job: int, limit: float) -> tuple[int, float]:
+    """Wait for a test, end all that it started, and return its exit code and the seconds that it took.
+
+    The limit is on the CPU time of all its processes together, and apart from that, on time asleep. Waiting for a busy
+    machine's CPU counts as neither.
+    """
+    status, ended, asleep, unaccounted, is_late = None, 0.0, 0.0, 0.0, False
+    next_tick = time.monotonic() + _TICK
+    while True:
+        try:
+            pid, ending, usage = os.wait4(-1, os.WNOHANG)
+        except ChildProcessError:
+            break
+        if pid:
+            ended += usage.ru_utime + usage.ru_stime
+            status = ending if pid == job else status
+        elif status is not None or is_late:
+            _kill(-job, *_descendants())
+            _signal.sigtimedwait([_signal.SIGCHLD], _TICK)
+        else:
+            _signal.sigtimedwait([_signal.SIGCHLD], max(0, next_tick - time.monotonic()))
+        if time.monotonic() >= next_tick and status is None:
+            next_tick, living = time.monotonic() + _TICK, _descendants()
+            asleep += 0 if any(map(_is_running, living)) else _TICK
+            # The kernel keeps no account of the children of a process that ignores SIGCHLD.
+            unaccounted += _TICK * any(int(stat[30]) >> _signal.SIGCHLD - 1 & 1 for stat in living.values())
+            running = sum(sum(map(int, stat[11:15])) for stat in living.values()) / os.sysconf("SC_CLK_TCK")
+            is_late = is_late or asleep >= limit or ended + running + unaccounted > limit
+    assert status is not None
+    if is_late or ended > limit or (os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGXCPU):
+        return OUT_OF_TIME, limit
+    return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status), ended + asleep
+
+
+def _descendants() -> dict[int, list[bytes]]:
+    """Read the status of every process below this one. Parents come first, so a child's time is not counted twice."""
+    stats = {pid: _stat(f"/proc/{pid}") for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc"))))}  # noqa: PTH208
+    found: dict[int, list[bytes]] = {}
+    parents = {os.getpid()}
+    while children := {pid: stat for pid, stat in stats.items() if stat and int(stat[1]) in parents}:
+        found.update(children)
+        parents = set(children)
+    return found
+
+
+def _stat(folder: str) -> list[bytes]:
+    """Read the fields that follow a process's or thread's name, or none if it has gone."""
+    try:
+        with open(f"{folder}/stat", "rb") as stat:  # noqa: PTH123
+            return stat.read().rpartition(b") ")[2].split()
     except OSError:
-        pass
-    if os.WIFEXITED(status):
-        os._exit(os.WEXITSTATUS(status))
-    os._exit(OUT_OF_TIME if asleep >= seconds or os.WTERMSIG(status) == _signal.SIGXCPU else 128 + os.WTERMSIG(status))
+        return []
 
 
-def _anything_runs() -> bool:
-    for pid in os.listdir("/proc"):  # noqa: PTH208
-        if pid.isdigit() and int(pid) not in (os.getpid(), os.getppid()):
-            try:
-                for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
-                    with open(f"/proc/{pid}/task/{thread}/stat", "rb") as stat:  # noqa: PTH123
-                        if stat.read().rpartition(b") ")[2][:1] in (b"R", b"D"):
-                            return True
-            except OSError:
-                continue
-    return False
+def _is_running(pid: int) -> bool:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+    except OSError:
+        return True
+    return any(_stat(f"/proc/{pid}/task/{thread}")[:1] in ([b"R"], [b"D"]) for thread in threads)
+
+
+def _kill(*targets: int) -> None:
+    for target in targets:
+        try:  # noqa: SIM105
+            os.kill(target, _signal.SIGKILL)
+        except OSError:
+            pass
 
 
 def _run_script(request: dict[str, Any]) -> None:
-    with open("input", "wb") as file:  # noqa: PTH123  (a real file: fast readers ask for its size)
-        file.write(request["input"])
-    _redirect("input", "output")
-    _load(request, "__main__")
+    _set(_SET_DUMPABLE, 1)
+    try:
+        exec(request["code"], request["names"])
+    except SystemExit as ending:
+        if ending.code is not None and ending.code != 0:
+            raise
 
 
 def _run_call(request: dict[str, Any]) -> None:
     import json
 
-    _redirect(os.devnull, os.devnull)
-    with open("output", "w") as output:  # noqa: PTH123
-        output.write(json.dumps(_function(request)(*json.loads(request["input"]))))
+    _set(_SET_DUMPABLE, 1)
+    arguments, output = sys.stdin.buffer.read(), os.dup(1)
+    _silence()
+    with open(output, "w") as file:  # noqa: PTH123
+        file.write(json.dumps(_function(request)(*json.loads(arguments))))
+
+
+def _exit_if_tidy(request: dict[str, Any]) -> None:
+    """Skip the interpreter's shutdown, which takes longer than most tests, where the program could not tell."""
+    if _thread._count() or atexit._ncallbacks() != request["exit_hooks"] or sys.stdout is not request["stdout"]:
+        return
+    made = gc.get_objects()
+    if len(made) < _FEW_OBJECTS and not any(hasattr(kind, "__del__") for kind in set(map(type, made))):
+        if not sys.stdout.closed:
+            sys.stdout.flush()
+        os._exit(0)
 
 
 def _run_check(request: dict[str, Any]) -> None:
@@ -123,7 +251,7 @@ def _run_check(request: dict[str, Any]) -> None:
     if os.fork() == 0:
         os.close(calls[1])
         os.close(results[0])
-        _redirect(os.devnull, os.devnull)
+        _silence()
         _serve(request, os.fdopen(calls[0], "rb"), os.fdopen(results[1], "wb"))
     os.close(calls[0])
     os.close(results[1])
@@ -193,25 +321,22 @@ def _plain(value: Any) -> Any:
 
 
 def _function(request: dict[str, Any]) -> Any:
-    names, name = _load(request, "solution"), request["function"]
+    names, name = request["names"], request["function"]
+    exec(request["code"], names)
     return getattr(names["Solution"](), name) if hasattr(names.get("Solution"), name) else names[name]
 
 
-def _load(request: dict[str, Any], name: str) -> dict[str, Any]:
-    module = sys.modules[name] = type(sys)(name)
-    module.__file__ = "solution.py"
-    builtins.exit = builtins.quit = sys.exit  # type: ignore[assignment]  # -S leaves them out
-    exec(request["preamble"], vars(module))
-    exec(compile(request["program"], "solution.py", "exec", dont_inherit=True), vars(module))
-    return vars(module)
-
-
-def _redirect(stdin: str, stdout: str) -> None:
-    for target, file in enumerate((os.open(stdin, os.O_RDONLY), os.open(stdout, os.O_WRONLY | os.O_CREAT, 0o644))):
-        os.dup2(file, target)
-        os.close(file)
+def _silence() -> None:
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    os.close(nowhere)
 
 
 if __name__ == "__main__":
     _kept = sys.modules["__main__"]  # a program takes its place
-    main()
+    _request = serve_tests(_warm_up())
+    {"stdin": _run_script, "call": _run_call, "check": _run_check}[_request["kind"]](_request)
+    _exit_if_tidy(_request)
+    del _request  # so that the program's objects are finalized as they are in a script
+    gc.unfreeze()

@@ -90,7 +90,12 @@ async def test_standard_input(tmp_path, needs_sandbox):
         f"{ADD}\nprint('debug')": 0,
         "this is not Python": 0,
         "\0": 0,
-        f"import os\n{ADD}\nos.remove('output')\nos.mkfifo('output')": 0,
+        f"import atexit\n@atexit.register\ndef end(): {ADD}": 1,
+        "out = open(1, 'w')\nprint(sum(map(int, open('/dev/stdin').read().split())), file=out)": 1,
+        "import os, sys\nsys.stdout = os.fdopen(1, 'w')\n" + ADD: 1,
+        f"class Late:\n    def __del__(self): {ADD}\nlate = Late()": 1,
+        f"import math, os\nassert not os.listdir() and math.pi\nmath.pi = 0\nopen('mine', 'w').close()\n{ADD}": 1,
+        f"import os\n{ADD}\nos.mkfifo(os.getcwd()[:-2] + '-1')": 0,
         "import os\nos.kill(os.getppid(), 9)": 0,
         "import os\nprint(3)\nos.chmod('..', 0)": 0,
     }
@@ -103,19 +108,52 @@ async def test_spinning_and_sleeping_run_out_of_time(tmp_path, needs_sandbox):
     assert [(output.reward, output.info["failure"]) for output in outputs] == [(0, "test 1 of 2: out of time")] * 2
 
 
-async def test_waiting_for_the_cpu_is_not_charged(tmp_path, needs_sandbox):
-    """It stays runnable for longer than its limit, on a core that its own children keep busy."""
+async def test_waiting_for_the_cpu_is_not_charged(tmp_path, needs_sandbox, monkeypatch):
+    """It stays runnable for longer than its limit, on a core that other work keeps busy."""
+    core = min(os.sched_getaffinity(0))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {core})
+    program = f"import time\nend = time.monotonic() + 1.3\nwhile time.monotonic() < end: pass\n{ADD}"
+    one_test = SUMS | {"input_output": {"inputs": ["1 2"], "outputs": ["3"]}}
+    with subprocess.Popen([sys.executable, "-c", f"import os\nos.sched_setaffinity(0, [{core}])\nwhile 1: 0"]) as busy:
+        try:
+            await check_rewards(saved(tmp_path / "a.jsonl", one_test), {program: 1}, test_timeout=1)
+        finally:
+            busy.kill()
+
+
+@pytest.mark.parametrize("start", ["", "os.setsid(); os.fork() and os._exit(0)"])
+async def test_cpu_time_is_counted_over_every_process(tmp_path, needs_sandbox, start):
     program = f"""
 import os, time
-assert len(os.sched_getaffinity(0)) == 1
-os.fork(), os.fork()
-end = time.monotonic() + 1.5
-while time.monotonic() < end: pass
-if os.getpid() == os.getpgrp(): {ADD}
+done, working = os.pipe()
+for _ in range(FORKS):
+    if os.fork() == 0:
+        {start}
+        while time.process_time() < 0.3: pass
+        os._exit(0)
+os.close(working)
+os.read(done, 1)
+{ADD}
 """
     one_test = SUMS | {"input_output": {"inputs": ["1 2"], "outputs": ["3"]}}
-    one_core = {"name": "sandbox", "cpus": 1}
-    await check_rewards(saved(tmp_path / "a.jsonl", one_test), {program: 1}, runtime=one_core, test_timeout=1)
+    wanted = {program.replace("FORKS", "1"): 1, program.replace("FORKS", "6"): 0}
+    await check_rewards(saved(tmp_path / "a.jsonl", one_test), wanted, test_timeout=1)
+
+
+async def test_many_tests_share_no_process_and_stop_at_the_first_failure(tmp_path, needs_sandbox):
+    numbers = [str(number) for number in range(1, 21)]
+    alone = "assert sum(map(str.isdigit, os.listdir('/proc'))) == 3\nif os.fork() == 0: os.setsid(); time.sleep(99)"
+    wanted = {
+        alone: None,
+        "if n == 5: time.sleep(0.5)": None,  # it starts again in a batch of its own
+        "n += n == 7": "test 7 of 20: wrong output",
+        "print('noise', file=sys.stderr) if n < 9 else exit(3)": "test 9 of 20: exit code 3",
+        "n += n == 2\nif n == 4: time.sleep(999)": "test 2 of 20: wrong output",
+    }
+    data = saved(tmp_path / "a.jsonl", {"prompt": "Echo.", "tests": {"inputs": numbers, "outputs": numbers}})
+    async with grader(data, test_timeout=500) as grade:
+        outputs = [await grade(block(f"import os, sys, time\nn = int(input())\n{code}\nprint(n)")) for code in wanted]
+    assert [output.info.get("failure") for output in outputs] == list(wanted.values())
 
 
 async def test_an_output_past_the_stream_limit_is_compared_whole(tmp_path, needs_sandbox):
