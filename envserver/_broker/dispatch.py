@@ -1,7 +1,6 @@
 """Chooses what runs next, and where."""
 
 import heapq
-import math
 
 from envserver._broker import health
 from envserver._broker.state import BrokerState, Job, Lane, Worker
@@ -34,40 +33,35 @@ class _Chooser:
     def __init__(self, state: BrokerState, lane: Lane, available: list[Worker], open_workers: set[Worker]) -> None:
         self._state = state
         self._open = open_workers
-        self._ailing = health.ailing(available, lane.taskset)
-        self._on_trial = {worker for worker in self._ailing if health.is_on_trial(worker, lane.taskset)}
+        self._ailing = health.ailing(available, lane.taskset) if lane.taskset in state.have_failed else set()
         allowed = health.best_for_rerun(available, lane.taskset, lane.failed_on) if lane.failed_on else available
-        self._roomiest = [
-            (self._rank(worker), index, worker) for index, worker in enumerate(allowed) if worker in open_workers
-        ]
+        self._roomiest = [(worker.running - worker.capacity, index, worker) for index, worker in enumerate(allowed)]
         heapq.heapify(self._roomiest)
-
-    def _rank(self, worker: Worker) -> float:
-        """A trial comes first, or a sick worker would get none while the others have room."""
-        return -math.inf if worker in self._on_trial else worker.running - worker.capacity
+        self._trials = [worker for worker in allowed if worker in self._ailing] if self._ailing else []
 
     def choose(self, job: Job) -> Worker | None:
         """Returns the worker on which the caller must now start this job, if any."""
-        while self._roomiest:
-            rank, index, worker = self._roomiest[0]
-            if worker not in self._open or not self._may_start(worker, job):
-                heapq.heappop(self._roomiest)
-            elif rank != (current := self._rank(worker)):
-                heapq.heapreplace(self._roomiest, (current, index, worker))
+        while self._trials:  # first, or a sick worker would get none while the others have room
+            worker = self._trials.pop()
+            if worker in self._open and worker.fits(job) and health.begin_trial(self._state, worker, job.run.taskset):
+                return worker
+        roomiest = self._roomiest
+        while roomiest:
+            rank, index, worker = roomiest[0]
+            if worker not in self._open or (
+                worker in self._ailing and not health.has_share_left(worker, job.run.taskset)
+            ):
+                heapq.heappop(roomiest)
+            elif rank != worker.running - worker.capacity:  # another lane has given it work
+                heapq.heapreplace(roomiest, (worker.running - worker.capacity, index, worker))
             elif worker.peer in job.failed_on and self._state.now < job.not_before:
                 return None
             elif not worker.fits(job):
                 self._open.remove(worker)  # smaller jobs must not overtake, or groups starve
             else:
-                if worker in self._on_trial:
-                    health.begin_trial(self._state, worker, job.run.taskset)
+                heapq.heapreplace(roomiest, (rank + job.run.n, index, worker))
                 return worker
         return None
-
-    def _may_start(self, worker: Worker, job: Job) -> bool:
-        if worker in self._on_trial:
-            return health.is_due_a_trial(self._state, worker, job.run.taskset)
-        return worker not in self._ailing or health.has_share_left(worker, job.run.taskset)
 
 
 def _turn_order(lane: Lane) -> tuple[int, ...]:

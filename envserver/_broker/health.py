@@ -27,19 +27,26 @@ _NOT_THE_WORKERS = frozenset(
 def note(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome]) -> bool:
     """Updates the workers' records with one finished attempt. Returns whether the worker may be at fault."""
     state.attempts_ended += 1
-    run = job.run
+    run, completed = job.run, False
     record = worker.records[run.taskset]
-    if faults := [outcome for outcome in outcomes if outcome.error and outcome.error not in _NOT_THE_WORKERS]:
-        record.error = f"{faults[0].error}: {faults[0].message}"
-        _strike(state, record, run.group)  # by group, since a broken example fails once for each of its rollouts
-    elif any(outcome.error is None for outcome in outcomes):
-        record.completed_at, record.trial_wait = state.attempts_ended, 0.0
-        del record.strikes[: (len(record.strikes) + 1) // 2]
+    for outcome in outcomes:
+        if outcome.error is None:
+            completed = True
+        elif outcome.error not in _NOT_THE_WORKERS:
+            record.error = f"{outcome.error}: {outcome.message}"
+            state.have_failed.add(run.taskset)
+            _strike(state, record, run.group)  # by group, since a broken example fails once for each of its rollouts
+            return True
+    if completed:
+        record.completed_at = state.attempts_ended
+        if record.strikes:
+            del record.strikes[: (len(record.strikes) + 1) // 2]
+            record.trial_wait = 0.0
         for peer in job.failed_on:  # the example is sound, then, so each of its rollouts counts
             other = state.workers.get(peer)
             if other and other.records[run.taskset].completed_at < job.failed_at and run.first:
                 _strike(state, other.records[run.taskset], f"{run.group}-{run.first}")
-    return bool(faults)
+    return False
 
 
 def _strike(state: BrokerState, record: Record, cause: str) -> None:
@@ -98,28 +105,28 @@ def sick(workers: list[Worker], taskset: str) -> set[Worker]:
     if not limited:
         return limited
     latest = max(worker.records[taskset].completed_at for worker in workers if worker not in limited)
-    return {w for w in limited if is_on_trial(w, taskset) and w.records[taskset].failing_since < latest}
+    return {w for w in limited if _is_on_trial(w, taskset) and w.records[taskset].failing_since < latest}
 
 
-def is_on_trial(worker: Worker, taskset: str) -> bool:
+def _is_on_trial(worker: Worker, taskset: str) -> bool:
     """Returns whether an ailing worker gets only trials. This cannot wait for `sick`, as rollouts may take an hour."""
     return len(worker.records[taskset].strikes) >= _SICK
 
 
 def has_share_left(worker: Worker, taskset: str) -> bool:
-    """Returns whether an ailing worker may start another job of a taskset. It may always have one."""
+    """Returns whether an ailing worker may start another job of a taskset, other than a trial."""
     share = max(1, worker.capacity >> (len(worker.records[taskset].strikes) - _AILING + 1))
-    return _running(worker, taskset) < share
+    return not _is_on_trial(worker, taskset) and _running(worker, taskset) < share
 
 
-def is_due_a_trial(state: BrokerState, worker: Worker, taskset: str) -> bool:
-    return state.now >= worker.records[taskset].next_trial and not _running(worker, taskset)
-
-
-def begin_trial(state: BrokerState, worker: Worker, taskset: str) -> None:
+def begin_trial(state: BrokerState, worker: Worker, taskset: str) -> bool:
+    """Returns whether an ailing worker is due a trial, and if so puts the next one off."""
     record = worker.records[taskset]
+    if not _is_on_trial(worker, taskset) or state.now < record.next_trial or _running(worker, taskset):
+        return False
     record.trial_wait = min(_LONGEST_TRIAL_WAIT, 2 * (record.trial_wait or _FIRST_TRIAL_WAIT))
     record.next_trial = state.now + record.trial_wait
+    return True
 
 
 def _running(worker: Worker, taskset: str) -> int:

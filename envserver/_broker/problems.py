@@ -16,7 +16,7 @@ def find(state: BrokerState, tally: Tally) -> list[Problem]:
 def _workers(state: BrokerState) -> Iterator[Problem]:
     workers = health.available(state)
     reasons = defaultdict(list)
-    for taskset in state.info.tasksets if state.info else ():
+    for taskset in sorted(state.have_failed):
         for worker in health.sick(workers, taskset):
             error = worker.records[taskset].error
             reasons[worker.name].append(f"it fails rollouts of {taskset} that other workers complete ({error})")

@@ -174,6 +174,8 @@ class BrokerState:
         """Queued jobs that were on two or more workers as they died. They run apart from other work."""
         self.last_ticket = 0
         self.attempts_ended = 0
+        self.have_failed: set[str] = set()
+        """The tasksets for which any worker has had a strike. For the rest, health need not be looked at."""
         self.now = 0.0
         """Seconds of ticks so far."""
         self.mark = 0

@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from envserver import Client, RequestError
 from envserver._cli.commands import load
 from envserver._cli.parsing.settings import read_settings
 from tests.released.install import HERE
@@ -52,7 +53,7 @@ def metrics(server):
     return {(family.type, sample.name, *sorted(sample.labels)) for family in families for sample in family.samples}
 
 
-def test_each_client_gets_from_the_other_server_what_the_release_gave(released, today, engine, flags):
+def test_each_client_gets_from_the_other_server_what_the_release_gave(released, today, engine, flags, tmp_path):
     released.run("-m", "envserver", "keys", "keys")
     flags += ("--keys", "keys", "--metrics-bind", "127.0.0.1:0")
 
@@ -69,6 +70,10 @@ def test_each_client_gets_from_the_other_server_what_the_release_gave(released, 
     with released.serve(*flags) as server:
         expected = train(released, server)
         assert train(today, server) == expected
+        with Client(server.address, key=tmp_path / "keys/client.key") as client:
+            with pytest.raises(RequestError, match="model= needs a newer server"):
+                client.pause(model="lora")
+            assert not client.status().policy.paused
         old_metrics = metrics_after_a_failure(server)
     assert (expected["sizes"], expected["paused"]) == ({"plugin": 5}, [True, False])
     assert (expected["groups"], expected["refusal"]) == ([[3, 3], [4, 4]], "unknown_example")
