@@ -42,9 +42,10 @@ def note(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome]) 
         if record.strikes:
             del record.strikes[: (len(record.strikes) + 1) // 2]
             record.trial_wait = 0.0
-        for peer in job.failed_on:  # the example is sound, then, so each of its rollouts counts
+        # The example is sound, then, so each rollout counts. The group's own strike stands for the first.
+        for peer in job.failed_on if run.first else ():
             other = state.workers.get(peer)
-            if other and other.records[run.taskset].completed_at < job.failed_at and run.first:
+            if other and other.records[run.taskset].completed_at < job.failed_at:
                 _strike(state, other.records[run.taskset], f"{run.group}-{run.first}")
     return False
 

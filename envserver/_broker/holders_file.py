@@ -1,5 +1,6 @@
 """Leaves the next broker on this host and address a list of the clients that hold a pause or a version."""
 
+import contextlib
 import hashlib
 import socket
 import time
@@ -26,12 +27,16 @@ class HoldersFile:
         self._has_warned = False
 
     def read(self) -> list[Holder]:
+        """Returns the last broker's holders, after removing the stale files of every address."""
+        with contextlib.suppress(OSError):
+            for path in list(self._path.parent.iterdir()):
+                with contextlib.suppress(OSError):
+                    if time.time() - path.stat().st_mtime > _STALE_AFTER:
+                        path.unlink()
         try:
-            if time.time() - self._path.stat().st_mtime < _STALE_AFTER:
-                return msgspec.json.decode(self._path.read_bytes(), type=list[Holder])
+            return msgspec.json.decode(self._path.read_bytes(), type=list[Holder])
         except (OSError, msgspec.DecodeError):
-            pass
-        return []
+            return []
 
     def write(self, holders: list[Holder]) -> None:
         self._holders, self._written_at = holders, time.monotonic()

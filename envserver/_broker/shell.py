@@ -54,7 +54,7 @@ class Shell:
             forwards=True,
         )
         self._holders_file = HoldersFile(self.address)
-        if not config.bind.endswith(":0") and (holders := self._holders_file.read()):
+        if (holders := self._holders_file.read()) and not config.bind.endswith(":0"):
             log.info("model calls wait for the last broker's trainers", at_most=config.broker.client_lease)
             self.scheduler.await_holders(holders)
         self._timer = self._loop.call_later(wire.HEARTBEAT, self._tick, time.monotonic())

@@ -1,5 +1,6 @@
 """Pauses and versions, with real ledgers on links that lose nothing."""
 
+import os
 from itertools import pairwise
 
 import pytest
@@ -152,7 +153,7 @@ def test_a_restored_version_does_not_replace_a_later_one(first):
     assert world.of(None).version == 5
 
 
-def test_the_holders_file_is_for_one_address_and_may_be_damaged_or_unwritable(tmp_path, monkeypatch):
+def test_the_holders_file_is_for_one_address_and_may_be_stale_damaged_or_unwritable(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     holders = [Holder("0123", "a"), Holder("0123")]
     HoldersFile("tcp://127.0.0.1:1").write(holders)
@@ -160,6 +161,10 @@ def test_the_holders_file_is_for_one_address_and_may_be_damaged_or_unwritable(tm
     [path] = tmp_path.rglob("*.json")
     path.write_bytes(path.read_bytes()[:-3])
     assert HoldersFile("tcp://127.0.0.1:1").read() == []
+    HoldersFile("tcp://127.0.0.1:1").write(holders)
+    os.utime(path, (0, 0))
+    assert HoldersFile("tcp://127.0.0.1:1").read() == [] and not path.exists()
+    path.touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
     HoldersFile("tcp://127.0.0.1:1").write(holders)
     assert HoldersFile("tcp://127.0.0.1:1").read() == []
