@@ -176,6 +176,8 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     oai_tools: list[dict[str, Any]] | None = None
     errors: list[RolloutError] = []
     _rewards: dict[str, float] = field(name="rewards", default_factory=dict)
+    floored: RolloutError | None = None
+    """The fault in whose place this rollout got `--floor-reward`."""
     untrained: dict[str, Transcript] = {}
     """The agents that have no loss, by name: "judge", "user", and any that the harness made."""
     code: str = ""

@@ -3,7 +3,16 @@
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from envserver.workers.options import Options
 from envserver.workers.retries import RetryPolicy
@@ -163,6 +172,8 @@ class RolloutConfig(Options):
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
     timeout: Timeouts = Field(default_factory=Timeouts)
     limits: Limits = Field(default_factory=Limits)
+    floor_reward: FiniteFloat | None = None
+    """The reward after a late fault that the policy may have caused, such as a reward that raises. By default, none."""
     retries: Retries = Field(default_factory=Retries)
     worker: WorkerOptions = Field(default_factory=WorkerOptions)
 

@@ -3,6 +3,10 @@
 A class's name is the `type` that a trainer sees in `RolloutOutput.error`, and what `retries.*.include` matches.
 """
 
+from typing import TypeVar
+
+Fault = TypeVar("Fault", bound="RolloutFault")
+
 
 class ConfigError(Exception):
     """A setting, a file or a combination that cannot work. The message is one line, meant for the operator."""
@@ -10,6 +14,9 @@ class ConfigError(Exception):
 
 class RolloutFault(Exception):
     """A fault that is not the policy's doing, so the rollout gets no reward."""
+
+    may_be_provoked = False
+    """The policy's words or acts could be the cause, so `floor_reward` applies once it has had a turn."""
 
     def __init__(self, message: str, *, retryable: bool = True, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -47,15 +54,21 @@ class ToolServerError(RolloutFault):
 
 
 class HarnessError(RolloutFault):
-    """The agent program crashed."""
+    """The harness crashed, or its agent program did before it called the model."""
+
+    may_be_provoked = True
 
 
 class TasksetError(RolloutFault):
     """A taskset's own code failed outside scoring."""
 
+    may_be_provoked = True
+
 
 class ScoringError(RolloutFault):
     """A reward function raised, died, overran its time, or gave something other than a finite number."""
+
+    may_be_provoked = True
 
 
 class InvalidTask(RolloutFault):
@@ -68,3 +81,9 @@ class ResultTooLarge(RolloutFault):
 
 class InternalError(RolloutFault):
     """A fault in envserver itself."""
+
+
+def provoked(fault: Fault, may_be: bool = True) -> Fault:
+    """Set whether the policy could have caused this fault, where its type does not tell."""
+    fault.may_be_provoked = may_be
+    return fault

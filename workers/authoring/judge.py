@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat
 from envserver.workers.authoring.content import SPECIAL_TOKEN, Result
 from envserver.workers.authoring.rollout import Rollout, owner_of
 from envserver.workers.config import SideModel
-from envserver.workers.errors import InferenceError, ScoringError
+from envserver.workers.errors import InferenceError, ScoringError, provoked
 from envserver.workers.inference.calls import ContextOverflow
 
 _YES_OR_NO = MappingProxyType({"yes": 1.0, "no": 0.0})
@@ -48,7 +48,7 @@ class Judge(SideModel):
         try:
             reply = await owner.ask("judge", self, messages)
         except InferenceError as error:
-            raise ScoringError(f"the judge failed: {error}") from None
+            raise provoked(ScoringError(f"the judge failed: {error}"), error.may_be_provoked) from None
         if reply.finish_reason != "length":  # or its last line may be a quotation
             return reply.text
         if reply.completion_tokens < (self.max_tokens or reply.prompt_tokens):

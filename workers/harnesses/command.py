@@ -18,7 +18,7 @@ class CommandConfig(ProgramConfig):
     mcp: bool = False
     """The program takes its tools from $MCP_URL, so it may run a taskset that has some."""
     gave_up: tuple[int, ...] = ()
-    """Exit codes by which the program gives up on the model. Those rollouts are scored; other failures are not."""
+    """Exit codes by which the program gives up on the model. Its stop condition is then agent_gave_up."""
 
 
 class CommandHarness(ProgramHarness[CommandConfig]):

@@ -80,7 +80,7 @@ class ProgramHarness(Harness[ConfigT]):
         """Writes the program's files, and says how to start it."""
 
     def gave_up(self, exit_code: int) -> bool:
-        """Whether a failure was over what the model said, so that the rollout is still scored."""
+        """Whether this exit code is the agent giving up on the model, and not a crash."""
         return False
 
     async def collect(self, assignment: Assignment, episode: Episode) -> None:
@@ -98,17 +98,19 @@ class ProgramHarness(Harness[ConfigT]):
         except BaseException:
             await uninterrupted(process.kill())
             raise
-        rollout, cut_by = episode.rollout, episode.cut_by
-        if rollout.turns and not exit_code:
+        await assignment.runtime.rule_out_host(exit_code)
+        tail = process.tail().replace(assignment.secret, "[secret]")
+        if not episode.rollout.turns:
+            raise HarnessError(f"the agent exited with code {exit_code} before it called the model:\n{tail}")
+        if not exit_code:
             await self.collect(assignment, episode)
-        elif rollout.turns and exit_code in _KILLED:  # by the model's command, or for the memory that it took
+        elif exit_code in _KILLED:  # by the model's command, or for the memory that it took
             episode.stop("agent_killed")
-        elif rollout.turns and (cut_by or self.gave_up(exit_code)):
-            episode.stop(cut_by or "agent_gave_up")
-        else:
-            when = "" if rollout.turns else " before it called the model"
-            tail = process.tail().replace(assignment.secret, "[secret]")
-            raise HarnessError(f"the agent exited with code {exit_code}{when}:\n{tail}")
+        elif episode.cut_by or self.gave_up(exit_code):
+            episode.stop(episode.cut_by or "agent_gave_up")
+        elif not episode.rollout.stop_condition:  # the model's commands and words can crash it, so this is scored too
+            episode.rollout.info["agent_crash"] = f"exit code {exit_code}:\n{tail}"
+            episode.stop("agent_crashed")
 
 
 async def _assign(episode: Episode) -> Assignment:

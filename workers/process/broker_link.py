@@ -27,6 +27,7 @@ from envserver.workers.running.environment import Environment
 from envserver.workers.running.lifecycle import Job, run_job
 from envserver.workers.running.outputs import SELF_CANCELLED, as_error, encode_outputs
 from envserver.workers.running.services import Services
+from envserver.workers.runtimes import host_health
 
 log = structlog.get_logger()
 
@@ -66,7 +67,8 @@ class BrokerLink:
             address, key, wire.ToWorker, self._receive, self._pulse, self._stop, name.encode()
         )
         self._parent.on_cut = lambda: self._loop.call_soon_threadsafe(self._stop)
-        self._loop.add_signal_handler(signal.SIGTERM, self._leave, "it was asked to")
+        self._loop.add_signal_handler(signal.SIGTERM, self._terminate)
+        host_health.watch_signals()
         self._services.inference.replicas.on_change = self._gates.on_drained = self._pulse
         chores = [asyncio.create_task(self._beat()), asyncio.create_task(self._meter.watch_loop())]
         try:
@@ -184,6 +186,10 @@ class BrokerLink:
         self._dialer.send(
             wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, self._gates.revision, list(calls))
         )
+
+    def _terminate(self) -> None:
+        host_health.note_stop_signal()
+        self._leave("it was asked to")
 
     def _leave(self, reason: str) -> None:
         if not self._leaving:

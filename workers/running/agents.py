@@ -9,11 +9,12 @@ from envserver.protocol.request import Sampling
 from envserver.workers.authoring.rollout import Answer, MessageTree, Rollout, record_of
 from envserver.workers.authoring.taskset import is_agent
 from envserver.workers.config import SideModel
-from envserver.workers.errors import HarnessError
+from envserver.workers.errors import HarnessError, InferenceError, provoked
 from envserver.workers.inference.calls import Model
 from envserver.workers.options import nearest
 from envserver.workers.running.services import Services
 from envserver.workers.session.outcome import Outcome
+from envserver.workers.session.refusals import could_be_about_text
 from envserver.workers.session.session import CallSettings, Session
 from envserver.workers.session.trace import Trace
 from envserver.workers.timing.time_limit import TimeLimit
@@ -71,8 +72,12 @@ class Agents:
         if (trace := self.traces.get(name)) is None:
             trace = self.traces[name] = Trace(name, untrained_model=request.model)
         limit = TimeLimit.innermost()
-        with self.outcome.time_limit.stopped():
-            reply = await model.generate(request, limit)
+        try:
+            with self.outcome.time_limit.stopped():
+                reply = await model.generate(request, limit)
+        except InferenceError as fault:
+            provoked(fault, could_be_about_text(fault))
+            raise
         trace.add_turn(trace.add_messages(messages), None, reply)
         trace.turns[-1].after = self._rollout.turns + self.outcome.is_over
         usage = reply.usage

@@ -36,7 +36,7 @@ _SAMPLED_TASKS = 16
 class Environment:
     def __init__(self, name: str, choice: TasksetChoice, config: RolloutConfig) -> None:
         self.name = name
-        self.timeout, self.limits = config.timeout, config.limits
+        self.timeout, self.limits, self.floor_reward = config.timeout, config.limits, config.floor_reward
         try:
             self._load_taskset(choice, config)
             self._load_harness_and_runtime(choice, config)

@@ -1,6 +1,7 @@
 """A request from start to end: setup, run, finalize, score and teardown for each rollout, then the group's rewards."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ async def run_job(job: Job) -> list[RolloutOutput]:
             for member in members:
                 group.create_task(member.play())
     if job.environment.rubric.scores_groups:
-        await _score_group(job, task, [member for member in members if member.score])
+        await _score_group(job, task, [member for member in members if member.score and not member.floored])
     return [member.finish() for member in members]
 
 
@@ -85,6 +86,7 @@ class RolloutRun:
 
     resources: RolloutResources
     timing: Timing
+    floored: RolloutError | None = None
 
     def __init__(self, job: Job, task: Task, index: int, output: RolloutOutput) -> None:
         self.score: Score | None = None
@@ -137,6 +139,7 @@ class RolloutRun:
         except RolloutFault as fault:  # the sum is too large for a float
             output.errors = [as_error(fault, "score")]
         output.metrics |= score.metrics
+        output.floored = self.floored
         if record.credits and output.reward is not None:
             output.metrics["credit"] = sum(turn.credit for turn in output.trajectory)
 
@@ -152,18 +155,34 @@ class RolloutRun:
         try:
             with Blame(InternalError, "envserver"):
                 try:
-                    return await self._stages()
+                    return await self._score_or_blame()
                 finally:
                     await resources.close()
         except RolloutFault as fault:
             self.errors.append(as_error(fault, self._stage))
             raise
 
+    async def _score_or_blame(self) -> Score:
+        resources, self.floored, self._judged_since = self.resources, None, math.inf
+        try:
+            score = await self._stages()
+        except RolloutFault as fault:
+            await resources.rule_out_host(self._judged_since, fault)
+            verdict = resources.outcome.judge(fault, self._job.environment.floor_reward)
+            if isinstance(verdict, RolloutFault):
+                raise verdict from fault.__cause__
+            self.floored = as_error(fault, self._stage)
+            record_of(resources.rollout).credits.clear()
+            return Score(verdict, {"floored": 1.0})
+        await resources.rule_out_host(self._judged_since)
+        return score
+
     async def _stages(self) -> Score:
         environment, resources = self._job.environment, self.resources
         if environment.needs_setup:
             await self._timed("setup", resources.set_up())
         await self._timed("run", self._run())
+        self._judged_since = time.monotonic()
         if environment.has_finalize:
             finalize = resources.call_hook("finalize", environment.taskset.finalize, environment.timeout.finalize)
             await self._timed("finalize", finalize)

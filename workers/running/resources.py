@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
@@ -15,17 +16,19 @@ from envserver.workers.authoring.rollout import Answer, Rollout, disown
 from envserver.workers.authoring.state import StateGuard
 from envserver.workers.authoring.taskset import Task
 from envserver.workers.config import SideModel
-from envserver.workers.errors import RolloutFault, TasksetError
+from envserver.workers.errors import HostError, RolloutFault, SandboxError, TasksetError
 from envserver.workers.harnesses.episode import ProxyAccess
 from envserver.workers.inference.calls import ContextOverflow, Model
 from envserver.workers.running.agents import Agents
 from envserver.workers.running.environment import Environment
 from envserver.workers.running.opening import opening_messages, prompt_messages, without_system_prompt
 from envserver.workers.running.services import Services
+from envserver.workers.runtimes import host_health
 from envserver.workers.runtimes.base import Runtime, Sandbox, uninterrupted
+from envserver.workers.runtimes.process import KILLED
 from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.session import CallSettings, Session
-from envserver.workers.timing.time_limit import TimeLimit
+from envserver.workers.timing.time_limit import TimeLimit, was_frozen_since
 from envserver.workers.tools.conversation import Conversation
 from envserver.workers.tools.hosts import Call, Host, Visit
 from envserver.workers.tools.placement import Hosts
@@ -53,6 +56,8 @@ class RolloutResources:
         self._environment = environment
         self._services = services
         self._accesses: dict[Session, ProxyAccess] = {}
+        self._fresh_sandboxes: list[Runtime] = []
+        self._began = time.monotonic()
         self._closers: list[Callable[[], Awaitable[object]]] = []
 
     def add_agents(self, model: Model, settings: CallSettings) -> None:
@@ -81,6 +86,23 @@ class RolloutResources:
     async def call_hook(self, name: str, method: Callable[[Any, Rollout], Any], timeout: float) -> Any:
         async with self._authors_code(name, timeout):
             return await user_code.call(method, self.task, self.rollout)
+
+    async def rule_out_host(self, judged_since: float, fault: RolloutFault | None = None) -> None:
+        """Raise HostError if the host has failed this rollout, even if its code caught that, or never saw it.
+
+        `judged_since` is when its harness ended. A rollout that a host disturbed is void whatever it scored, since
+        keeping only the good ones would bias the rewards.
+        """
+        starting, sandboxes = self._starting_runtime, self._fresh_sandboxes
+        if starting and starting.done() and not starting.cancelled() and not starting.exception():
+            sandboxes = [starting.result(), *sandboxes]
+        for sandbox in sandboxes:
+            await sandbox.rule_out_host(KILLED if isinstance(fault, SandboxError) else 0)
+        # Tools and rewards may start processes of their own.
+        if host_health.all_were_signalled(self._began if self._environment.hosts else judged_since):
+            raise HostError(host_health.STOPPED)
+        if sandboxes and was_frozen_since(judged_since):  # tests have timers that we cannot stop
+            raise HostError("the worker's host stood still while the rollout was being scored")
 
     async def close(self) -> None:
         """Run the teardowns, latest first, and then destroy the sandbox. Cancelling the caller cuts neither short."""
@@ -122,6 +144,7 @@ class RolloutResources:
         try:
             yield runtime
         finally:
+            self._fresh_sandboxes.append(runtime)
             await pool.release(runtime)
 
     def session(self, agent: str | None, train: bool | None = None, model: str | None = None) -> Session:

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import tarfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -14,11 +15,13 @@ from typing import Any, ClassVar, Generic, Literal
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from typing_extensions import TypeVar
 
-from envserver.workers.errors import SandboxError
+from envserver.workers.errors import HostError, SandboxError
 from envserver.workers.options import Options
+from envserver.workers.runtimes import host_health
 from envserver.workers.runtimes.labels import Label
 from envserver.workers.runtimes.process import CANNOT_RUN, KILLED, CommandResult, Process, Unstarted
 from envserver.workers.runtimes.work import changes
+from envserver.workers.timing.time_limit import TimeLimit
 
 Network = Literal["none", "proxy", "open"]
 Command = str | Sequence[str]
@@ -93,6 +96,8 @@ class Runtime(ABC, Generic[ConfigT]):
     isolates: ClassVar[bool] = True
     remote: ClassVar[bool] = False
     """Whether sandboxes live with a provider. `envserver gc` asks a provider only when told to."""
+    _host_folder: str | None = None
+    """A folder on the file system of the worker's host that takes this sandbox's writes, if any does."""
 
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
         """Record the settings, with no I/O. `start` makes the sandbox."""
@@ -100,6 +105,9 @@ class Runtime(ABC, Generic[ConfigT]):
         self.sandbox = config.resolve(sandbox)
         self.label = Label.new(config.lease)
         self.workdir = self.sandbox.workdir or "/workspace"
+        self._made_at = time.monotonic()
+        self._host_fault: str | None = None
+        self._kills_for_memory: int | None = None
 
     # Each runtime implements these.
 
@@ -137,6 +145,10 @@ class Runtime(ABC, Generic[ConfigT]):
         """
         raise NotImplementedError(f"{type(self).__name__} cannot kill all of its processes")
 
+    async def _bytes_written(self) -> int:
+        """Measure what this sandbox holds on the file system of `_host_folder`."""
+        return 0
+
     @classmethod
     async def existing(cls, config: ConfigT) -> Mapping[str, str]:
         """List every server's sandboxes, as {id for `remove`: label}. Empty where none can outlive its worker."""
@@ -160,7 +172,7 @@ class Runtime(ABC, Generic[ConfigT]):
     ) -> CommandResult:
         """Runs a shell script (a str) or a program. A time-out or cancellation kills all that it started."""
         process = await self.background(command, stdin=stdin, env=env, cwd=cwd)
-        exit_code = await _wait_or_kill(process, timeout)
+        exit_code = await self._finish(process, timeout)
         return CommandResult(
             exit_code=KILLED if exit_code is None else exit_code,
             stdout=str(process.stdout),
@@ -182,13 +194,15 @@ class Runtime(ABC, Generic[ConfigT]):
                 words = self._shell(await self._shortened(words[0]))
             except WriteError as error:
                 return Unstarted(CANNOT_RUN, str(error))
+        if self._kills_for_memory is None and not self.remote:
+            self._kills_for_memory = host_health.kills_for_memory()
         return await self._spawn(words, stdin, env, self._absolute(cwd or "."), self.config.output_limit)
 
     async def read(self, path: str, limit: int = READ_LIMIT) -> bytes:
         """Return a file's first `limit` bytes. Raise FileNotFoundError unless it is a readable regular file."""
         script = f'test -f "$1" && exec head -c {limit:d} "$1"'
         process = await self._spawn_on_file(script, self._absolute(path), b"", limit)
-        if await _wait_or_kill(process, _FILE_TIMEOUT) != 0:
+        if await self._finish(process, _FILE_TIMEOUT) != 0:
             raise FileNotFoundError(f"no readable file {path!r} in the sandbox")
         return bytes(process.stdout)
 
@@ -261,10 +275,41 @@ class Runtime(ABC, Generic[ConfigT]):
         """Run a script that reads files, with the workdir as its first argument, and return all that it prints."""
         argv = ["/bin/sh", "-c", script, "sh", self.workdir, *arguments]
         process = await self._spawn(argv, stdin, {}, "/", max(limit, 2000))
-        if await _wait_or_kill(process, _FILE_TIMEOUT) != 0 or process.stdout.dropped:
+        if await self._finish(process, _FILE_TIMEOUT) != 0 or process.stdout.dropped:
             reason = "there is too much of it" if process.stdout.dropped else str(process.stderr)[-300:]
             raise WriteError(f"cannot read the work in the sandbox: {reason}")
         return bytes(process.stdout)
+
+    async def rule_out_host(self, exit_code: int = 0) -> None:
+        """Raise HostError if the worker's host has failed this sandbox, now or earlier.
+
+        `run` calls this after each command. After a background one, pass its exit code.
+        """
+        if not self.remote:
+            self._host_fault = self._host_fault or await self._find_host_fault(exit_code)
+        if self._host_fault:
+            raise HostError(self._host_fault)
+
+    async def _find_host_fault(self, exit_code: int) -> str | None:
+        if host_health.all_were_signalled(self._made_at):
+            return host_health.STOPPED
+        if host_health.may_be_signalled(exit_code) and await host_health.signal_follows(self._made_at):
+            return host_health.STOPPED
+        folder = self._host_folder
+        if folder and host_health.disk_is_full(folder):
+            if not host_health.could_have_filled(folder, await self._bytes_written()):
+                return f"the disk that holds {folder} is full or read-only"
+            self._host_folder = None  # it is the policy's doing, even if its files go later
+        if exit_code and self.sandbox.memory:  # with no limit, the policy may have taken the memory itself
+            was_killed = exit_code == KILLED and host_health.kills_for_memory() > (self._kills_for_memory or 0)
+            if was_killed or host_health.memory_is_short():
+                return "the worker's host is out of memory"
+        return None
+
+    async def _finish(self, process: Process, timeout: float | None) -> int | None:
+        exit_code = await _wait_or_kill(process, timeout)
+        await self.rule_out_host(exit_code or 0)
+        return exit_code
 
     def _absolute(self, path: str) -> str:
         return str(PurePosixPath(self.workdir, _encodable(path)))
@@ -286,7 +331,7 @@ class Runtime(ABC, Generic[ConfigT]):
 
     async def _store(self, script: str, target: str, data: bytes) -> None:
         process = await self._spawn_on_file(script, target, data, 2000)
-        if await _wait_or_kill(process, _FILE_TIMEOUT) != 0:
+        if await self._finish(process, _FILE_TIMEOUT) != 0:
             raise WriteError(f"cannot write {target} in the sandbox: {process.tail(300)}")
 
     async def _spawn_on_file(self, script: str, path: str, stdin: bytes, output_limit: int) -> Process:
@@ -321,7 +366,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
 async def _wait_or_kill(process: Process, timeout: float | None) -> int | None:
     """Wait for a process, and return its exit code. After a time-out, kill it and return None."""
     try:
-        async with asyncio.timeout(timeout):
+        async with TimeLimit(timeout):
             return await process.wait()
     except TimeoutError:
         await uninterrupted(process.kill())

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envserver.workers.authoring.rollout import Rollout, record_of
-from envserver.workers.errors import ScoringError
+from envserver.workers.errors import HostError, ScoringError, provoked
 from envserver.workers.scoring.grader_handle import Call, Grader
 from envserver.workers.scoring.grader_process import Functions, as_list, run_template
 from envserver.workers.user_code import explain
@@ -88,6 +88,8 @@ class Graders:
             self._quick.add(function)
         else:
             self._quick.discard(function)
+        if isinstance(failure, HostError):
+            raise failure
         if failure:
             raise ScoringError(f"{function.__name__} raised {failure}")
         for rollout, (info, credits) in zip(as_list(given), added, strict=True):
@@ -116,7 +118,7 @@ class Graders:
         now = time.monotonic()
         if self._closed:
             for call in self._waiting():
-                call.answer.set_exception(ScoringError("the graders have been closed"))
+                call.answer.set_exception(provoked(ScoringError("the graders have been closed"), False))
             self._singles.clear()
             self._gathered.clear()
         for grader in self._all:
@@ -145,7 +147,7 @@ class Graders:
     def _could_not_start(self, reason: str) -> None:
         """Fails one call a try, so that none waits for ever."""
         for call in self._waiting()[:1]:
-            call.answer.set_exception(ScoringError(f"a grader process cannot be started: {reason}"))
+            call.answer.set_exception(provoked(ScoringError(f"a grader process cannot be started: {reason}"), False))
 
     def _waiting(self) -> list[Call]:
         return [call for call in (*self._singles, *self._gathered) if not call.answer.done()]

@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 import psutil
 
 from envserver.workers.authoring.rollout import Rollout, record_of
+from envserver.workers.errors import HostError
+from envserver.workers.runtimes.host_health import shortage_behind
 from envserver.workers.user_code import explain
 
 Functions = Sequence[Callable[..., Any]]
@@ -106,4 +108,5 @@ def _grade(request: bytes, functions: Functions, grader_pid: int) -> bytes:
         if os.getpid() != grader_pid:  # a child that the reward forked, and whose exit code it may read
             code = (error.code or 0) if isinstance(error, SystemExit) else 1
             os._exit(code if isinstance(code, int) else 1)
-        return pickle.dumps((None, explain(error), [], time.perf_counter() - began))
+        failure = HostError(shortage) if (shortage := shortage_behind(error)) else explain(error)
+        return pickle.dumps((None, failure, [], time.perf_counter() - began))

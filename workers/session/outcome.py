@@ -3,7 +3,8 @@
 from collections.abc import Awaitable
 
 from envserver.workers.authoring.rollout import Rollout
-from envserver.workers.errors import HarnessError, RolloutFault
+from envserver.workers.errors import HarnessError, HostError, InferenceError, RolloutFault
+from envserver.workers.runtimes import host_health
 from envserver.workers.timing.time_limit import TimeLimit
 
 
@@ -70,3 +71,11 @@ class Outcome:
         if not self._rollout.turns:
             raise HarnessError(f"the harness {'ran out of time' if is_late else 'ended'} without calling the model")
         self.record_stop("timeout" if is_late else self.cut_by or "completed", truncated=is_late)
+
+    def judge(self, fault: RolloutFault, floor_reward: float | None) -> RolloutFault | float:
+        """Decide what a fault that ended the rollout comes to: itself, the host's fault behind it, or the floor."""
+        if shortage := host_health.shortage_behind(fault):
+            return HostError(f"{shortage}: {fault}")
+        # A fault that no retry can cure is the author's or the operator's, unless an engine refused the policy's text.
+        may_be_policys = fault.may_be_provoked and (fault.retryable or isinstance(fault, InferenceError))
+        return floor_reward if floor_reward is not None and may_be_policys and self._rollout.turns else fault

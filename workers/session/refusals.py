@@ -15,6 +15,11 @@ def is_refusal(fault: Exception) -> bool:
     return fault.status in (400, 413, 422) if isinstance(fault, HttpFailure) else isinstance(fault, RenderingRefused)
 
 
+def could_be_about_text(fault: Exception) -> bool:
+    """Whether a request's text could have caused this fault. An engine that crashes over some text answers 500."""
+    return is_refusal(fault) or (isinstance(fault, HttpFailure) and fault.status == 500)
+
+
 async def reply_is_to_blame(
     request: ModelRequest, reply_index: int, generate: Callable[[ModelRequest], Awaitable[Generation]]
 ) -> bool:
@@ -27,7 +32,7 @@ async def reply_is_to_blame(
                 ModelRequest(request.model, messages, sampling, request.tools, request.options, request.session_id)
             )
         except (RolloutFault, ContextOverflow) as error:
-            return messages is not harmless and is_refusal(error)
+            return messages is not harmless and could_be_about_text(error)
     return False
 
 

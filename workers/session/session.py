@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from envserver.protocol.output import Message, Turn
 from envserver.protocol.request import Sampling
 from envserver.workers.config import Limits
-from envserver.workers.errors import HarnessError, InferenceError, RolloutFault
+from envserver.workers.errors import HarnessError, InferenceError, RolloutFault, provoked
 from envserver.workers.inference.arguments import is_garbled, readable
 from envserver.workers.inference.calls import AGENT_OPTIONS, ContextOverflow, Generation, Model, ModelRequest
 from envserver.workers.inference.counting import estimate
@@ -20,7 +20,7 @@ from envserver.workers.options import nearest
 from envserver.workers.session.limits import could_overshoot, room
 from envserver.workers.session.main_conversation import MainConversation
 from envserver.workers.session.outcome import Outcome
-from envserver.workers.session.refusals import is_refusal, reply_is_to_blame
+from envserver.workers.session.refusals import could_be_about_text, is_refusal, reply_is_to_blame
 from envserver.workers.session.trace import Trace
 
 
@@ -202,13 +202,13 @@ class Session:
             limit.release(began)
 
     async def _fail(self, fault: RolloutFault, request: ModelRequest, node: int, untrusted: bool) -> NoReturn:
-        if self.trace.turns and request.trained and is_refusal(fault):
+        if self.trace.turns and request.trained and could_be_about_text(fault):
             turn, later = self.trace.continued(node)
             if turn and await reply_is_to_blame(request, len(request.messages) - later - 1, self._generate):
                 self._stop("unreadable_reply")
-            if untrusted:
+            if untrusted and is_refusal(fault):
                 raise CallRefused(str(fault)) from None
-        self._outcome.fail(fault)
+        self._outcome.fail(provoked(fault) if could_be_about_text(fault) else fault)
         raise fault
 
     def _record(self, request: ModelRequest, node: int, generation: Generation, limited_by: str, is_main: bool) -> None:

@@ -1,30 +1,40 @@
 """A time-out that stands still while its code waits for something that is not its doing."""
 
 import asyncio
+import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import TracebackType
 from typing import Self
 
 from envserver.workers.timing.clock import Clock
 
+_TICK = 0.25
+_STALL = 0.5
+"""Seconds by which a tick must be late for the worker to count as having stood still."""
+_FREEZE = 3.0
+
 _innermost: ContextVar["TimeLimit | None"] = ContextVar("time_limit", default=None)
+_this_thread = threading.local()
 
 
 class TimeLimit:
-    """Works like `asyncio.timeout`, on a `Clock`. It never fires while it is held or stopped."""
+    """Works like `asyncio.timeout`, on a `Clock`.
 
-    __slots__ = ("_clock", "_scope", "_seconds", "_timer", "_token", "has_fired")
+    It never fires while it is held or stopped, and does not count the time for which the whole worker stood still.
+    """
+
+    __slots__ = ("_cancels_before", "_clock", "_seconds", "_task", "_ticker", "_timer", "_token", "has_fired")
 
     def __init__(self, seconds: float | None) -> None:
         self.has_fired = False
         """Whether the block was cancelled, by the time running out or by `fire`."""
-        self._seconds = seconds
+        self._seconds = math.inf if seconds is None else seconds
         self._clock = Clock()
-        self._scope: asyncio.Timeout | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._task: asyncio.Task[object] | None = None
+        self._timer: asyncio.Handle | None = None
 
     @staticmethod
     def innermost() -> "TimeLimit":
@@ -32,33 +42,36 @@ class TimeLimit:
         return _innermost.get() or TimeLimit(None)
 
     async def __aenter__(self) -> Self:
-        self._clock.start(time.monotonic())
-        self._scope = await asyncio.Timeout(None).__aenter__()
+        self._task = task = asyncio.current_task()
+        assert task
+        self._cancels_before = task.cancelling()
         self._token = _innermost.set(self)
-        if self._seconds is not None:
-            self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check)
+        self._clock.start(now := time.monotonic())
+        self._ticker = _Ticker.of(task.get_loop())
+        self._ticker.add(self, now)
+        if self._seconds < 2 * _TICK:
+            self._timer = task.get_loop().call_later(self._seconds, self.check)
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        scope, self._scope = self._scope, None
-        assert scope
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
+        task, self._task = self._task, None
+        assert task
+        del self._ticker.limits[self]
         if self._timer:
             self._timer.cancel()
         if kind is not GeneratorExit:  # the collector closes an abandoned coroutine from another context
             _innermost.reset(self._token)
-        self.has_fired = scope.expired()
-        await scope.__aexit__(kind, error, trace)
+        if self.has_fired and task.uncancel() <= self._cancels_before and kind is asyncio.CancelledError:
+            raise TimeoutError from error
 
     @property
     def is_spent(self) -> bool:
         return self._seconds_left() <= 0
 
     def fire(self) -> None:
-        """Cancel the block now, whatever time it has left."""
-        if self._scope and not self._scope.expired():
-            self._scope.reschedule(0)
+        """Cancel the block at the loop's next turn, whatever time it has left."""
+        if self._task:
+            self._task.get_loop().call_soon(self._cancel)
 
     def hold(self) -> float:
         """Keep the limit from firing until `release` is given the returned time. The time between still counts."""
@@ -67,8 +80,7 @@ class TimeLimit:
 
     def release(self, held_at: float) -> None:
         self._clock.release(held_at)
-        if self._timer is None:
-            self._check()
+        self.check()
 
     def excuse(self, since: float, until: float) -> None:
         """Give back a span of `time.monotonic()`."""
@@ -91,14 +103,83 @@ class TimeLimit:
         finally:
             self.restart(stopped_at)
 
-    def _seconds_left(self) -> float:
-        return float("inf") if self._seconds is None else self._seconds - self._clock.charged(time.monotonic())
-
-    def _check(self) -> None:
-        self._timer = None
-        if self._scope is None or self._seconds is None or self._clock.is_held:
+    def check(self) -> None:
+        """Fire if the time is up, or set a timer if it soon will be. Most limits never need a timer of their own."""
+        if self._task is None or self._clock.is_held:
             return
         if (left := self._seconds_left()) <= 0:
             self.fire()
+        elif left < 2 * _TICK:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._task.get_loop().call_later(left, self.check)
         else:
-            self._timer = asyncio.get_running_loop().call_later(left, self._check)
+            self._ticker.limits[self] = time.monotonic() + left
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds
+
+    def _seconds_left(self) -> float:
+        now = time.monotonic()
+        if self._task and now - self._ticker.due > _STALL:  # this call has come before the late tick
+            self._ticker.excuse_stall(now)
+        return self._seconds - self._clock.charged(now)
+
+    def _cancel(self) -> None:
+        if self._task and not self.has_fired:
+            self.has_fired = True
+            self._task.cancel()
+
+
+class _Ticker:
+    """One timer for all of a loop's running limits. A tick that comes late shows that the worker stood still."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.limits: dict[TimeLimit, float] = {}
+        """The earliest time at which each can run out."""
+        self.due = math.inf
+        self.thawed_at = -math.inf
+        self._cpu = 0.0
+
+    @staticmethod
+    def of(loop: asyncio.AbstractEventLoop) -> "_Ticker":
+        ticker: _Ticker | None = getattr(_this_thread, "ticker", None)
+        if ticker is None or ticker.loop is not loop:
+            ticker = _this_thread.ticker = _Ticker(loop)
+        return ticker
+
+    def add(self, limit: TimeLimit, now: float) -> None:
+        self.limits[limit] = now + limit.seconds
+        if self.due == math.inf:
+            self._schedule(now)
+
+    def excuse_stall(self, now: float) -> None:
+        if now - self.due > max(_FREEZE, 10 * (time.process_time() - self._cpu)):  # rather than busy
+            self.thawed_at = now
+        for limit in self.limits:
+            limit.excuse(self.due, now)
+        self.due = now
+
+    def _schedule(self, now: float) -> None:
+        self.due, self._cpu = now + _TICK, time.process_time()
+        self.loop.call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        if (now := time.monotonic()) - self.due > _STALL:
+            self.excuse_stall(now)
+        self.due = math.inf
+        if self.limits:
+            self._schedule(now)
+        soon = now + 2 * _TICK
+        for limit in [limit for limit, earliest in self.limits.items() if earliest < soon]:
+            limit.check()
+
+
+def was_frozen_since(moment: float) -> bool:
+    """Whether this process has been kept from running for seconds, as a suspended host is, since `moment`."""
+    ticker, now = _Ticker.of(asyncio.get_running_loop()), time.monotonic()
+    if now - ticker.due > _STALL:
+        ticker.excuse_stall(now)
+    return ticker.thawed_at > moment

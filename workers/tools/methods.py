@@ -14,7 +14,8 @@ from envserver.workers.authoring.content import Result
 from envserver.workers.authoring.decorators import has_teardown
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.authoring.toolset import Hosted, Toolset
-from envserver.workers.errors import ConfigError, RolloutFault
+from envserver.workers.errors import ConfigError, HostError, RolloutFault
+from envserver.workers.runtimes import host_health
 from envserver.workers.serializable import to_serializable
 
 RESPOND = "respond"
@@ -54,6 +55,8 @@ class Method:
             with user_code.Blame(_Raised, self.tool.name):  # the types' validators are the author's code too
                 return await self._call(instance, arguments, rollout)
         except _Raised as raised:
+            if shortage := host_health.shortage_behind(raised.__cause__):
+                raise HostError(shortage) from raised.__cause__
             return Result.error(to_serializable(raised.__cause__))
 
     async def _call(self, instance: Hosted, arguments: dict[str, Any], rollout: Rollout) -> Result:

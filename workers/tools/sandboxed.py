@@ -12,19 +12,20 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import structlog
 
 from envserver.workers import plugins
 from envserver.workers.authoring.content import Result
 from envserver.workers.authoring.decorators import has_teardown
 from envserver.workers.authoring.rollout import Rollout, record_of
 from envserver.workers.authoring.taskset import Task, Taskset
-from envserver.workers.authoring.toolset import Hosted
+from envserver.workers.authoring.toolset import Hosted, Toolset
 from envserver.workers.config import Choice
-from envserver.workers.errors import ConfigError, RolloutFault, ToolServerError
+from envserver.workers.errors import ConfigError, RolloutFault, TasksetError, ToolServerError, provoked
 from envserver.workers.inference.calls import ContextOverflow
 from envserver.workers.inference.http import Http, HttpFailure
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.runtimes.base import Runtime, Sandbox
 from envserver.workers.runtimes.host_python import BASE_PYTHON
 from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.runtimes.process import Process
@@ -33,6 +34,9 @@ from envserver.workers.tools import bundle, server
 from envserver.workers.tools.hosts import Call, Closer, Host, Visit, has_setup_task
 from envserver.workers.tools.methods import methods_of
 
+log = structlog.get_logger()
+
+_HOOKS = (server.SETUP_TASK, server.TEARDOWN)
 _CODE = ".tool-server.zip"
 _PYTHONS = (sys.executable, str(BASE_PYTHON), "python3")  # the first that the sandbox has
 _FIRST_PYTHON = (
@@ -109,7 +113,7 @@ class SandboxedHost(Host):
         process = await runtime.background(command, stdin=msgspec.json.encode(launch))
         port = await self._port_of(process)
         assert self._http
-        return _Server(self._cls, process, await runtime.expose(port), launch.secret, self._http)
+        return _Server(self._cls, runtime, process, await runtime.expose(port), launch.secret, self._http)
 
     async def _port_of(self, process: Process) -> int:
         limit = self._pool.config.start_timeout
@@ -124,10 +128,14 @@ class SandboxedHost(Host):
 
 
 class _Server:
-    def __init__(self, cls: type[Hosted], process: Process, url: str, secret: str, http: Http) -> None:
+    def __init__(
+        self, cls: type[Hosted], runtime: Runtime, process: Process, url: str, secret: str, http: Http
+    ) -> None:
         self._http = http
         self._name = cls.__name__
+        self._is_toolset = issubclass(cls, Toolset)
         self._gives_credit = cls.gives_credit
+        self._runtime = runtime
         self._process = process
         self._url = url
         self._headers = {"Authorization": secret}
@@ -146,17 +154,28 @@ class _Server:
                 self._take_credit(rollout, response.credits)
         except (HttpFailure, ContextOverflow, ValueError, TypeError, msgspec.DecodeError) as error:
             code = await _exit_code(self._process, 0.5)
+            await self._runtime.rule_out_host(code or 0)
             what = f"failed: {error}" if code is None else f"exited with code {code}"
-            raise ToolServerError(f"during {name}, the server of {self._name} {what}{_log(self._process)}") from None
+            # A tool may run the model's code, which can end the server. Only a provider's link can fail by itself.
+            if self._is_toolset and name not in _HOOKS and (code is not None or not self._runtime.remote):
+                log.warning("a tool server broke during a call", toolset=self._name, how=what + _log(self._process))
+                return Result.error(f"the server of {name} has stopped working")
+            problem = f"during {name}, the server of {self._name} {what}{_log(self._process)}"
+            raise provoked(ToolServerError(problem)) from None
+        await self._runtime.rule_out_host()
         if response.timed_out:
             raise TimeoutError
         return response.result
 
     def _take_credit(self, rollout: Rollout, credits: list[tuple[int, float]]) -> None:
         if credits and not self._gives_credit:
-            raise ValueError("it gave credit from a runtime of its own, and does not set `gives_credit = True`")
-        for turn, amount in credits:
-            rollout.credit(amount, turn=turn)
+            log.warning("credit from a runtime of its own needs `gives_credit = True`", toolset=self._name)
+            raise ValueError("it gave credit, which it may not")
+        try:
+            for turn, amount in credits:
+                rollout.credit(amount, turn=turn)
+        except TasksetError as error:  # the server would have refused it, so the reply is forged
+            raise ValueError(str(error)) from None
 
 
 def _view(rollout: Rollout) -> server.View:

@@ -19,6 +19,7 @@ from envserver.workers import user_code
 from envserver.workers.authoring.content import Result
 from envserver.workers.authoring.rollout import Record, Rollout, record_of, set_record
 from envserver.workers.authoring.state import InvalidState, StateGuard
+from envserver.workers.errors import HostError
 from envserver.workers.serializable import to_serializable
 from envserver.workers.tools.methods import methods_of
 
@@ -105,7 +106,7 @@ class _HostedObject:
                     result = await self._call(request)
         except TimeoutError:
             return Response(Result([]), timed_out=True)
-        except InvalidState as refusal:
+        except (InvalidState, HostError) as refusal:  # what looks like the host from in here may be the model's doing
             return Response(Result.error(str(refusal)))
         rollout = self._rollout
         credits = record_of(rollout).credits[had:]

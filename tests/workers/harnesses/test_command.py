@@ -46,15 +46,22 @@ async def test_what_the_policy_may_have_caused_is_scored(ending, stop_condition)
 
 @pytest.mark.parametrize(
     ("start", "code", "words"),
-    [(CALL, 3, "code 3:"), ("true", 7, "code 7 before it called"), ("true", 0, "code 0 before it called")],
-    ids=["crash", "early crash", "no call"],
+    [("true", 7, "code 7 before it called"), ("true", 0, "code 0 before it called")],
+    ids=["early crash", "no call"],
 )
-async def test_a_crash_is_an_error_with_the_logs_tail(start, code, words):
+async def test_a_crash_before_any_turn_is_an_error_with_the_logs_tail(start, code, words):
     agent = program(f'{start}; seq 100000; echo "bad key $OPENAI_API_KEY" >&2; exit {code}', gave_up=[7])
     output, _ = await run_errand(agent)
     assert (output.reward, output.error.type) == (None, "HarnessError")
     assert words in output.error.message
     assert output.error.message.endswith("100000\nbad key [secret]")
+
+
+@pytest.mark.parametrize("ending", ["exit 3", "kill -ABRT $$"])
+async def test_a_crash_after_a_turn_is_scored_and_keeps_the_logs_tail(ending):
+    output, _ = await run_errand(program(f'{CALL}; echo "bad key $OPENAI_API_KEY" >&2; {ending}'))
+    assert (output.reward, output.stop_condition) == (0.0, "agent_crashed")
+    assert output.info["agent_crash"].endswith("bad key [secret]")
 
 
 async def test_a_limit_ends_the_program_before_scoring(tmp_path):

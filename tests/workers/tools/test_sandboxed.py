@@ -170,10 +170,10 @@ async def test_reading_the_answer_there_fails_loudly(file):
 @pytest.mark.parametrize(
     "harness", ["default", mcp_agent(lambda client, episode: client.call_tool("die"))], ids=["default", "mcp"]
 )
-async def test_a_server_that_dies_leaves_the_rollout_unscored(file, harness):
+async def test_a_policy_that_kills_its_tool_server_is_still_scored(file, harness):
     output = await play(f"{file}:Riddles", [("die", {})], harness=harness)
-    assert (output.reward, output.error.type) == (None, "ToolServerError")
-    assert "out of cheese" in output.error.message
+    assert (output.error, output.is_completed) == (None, True)
+    assert "out of cheese" not in str(output.completion)
 
 
 async def test_a_user_may_have_a_runtime_and_still_improvise(file):

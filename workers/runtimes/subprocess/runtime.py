@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import network
+from envserver.workers.runtimes import host_health, network
 from envserver.workers.runtimes.base import (
     READ_LIMIT,
     Runtime,
@@ -42,7 +42,8 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     def __init__(self, config: SubprocessConfig, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
-        self._root = f"{tempfile.gettempdir()}/{self.label}"
+        self._host_folder = tempfile.gettempdir()
+        self._root = f"{self._host_folder}/{self.label}"
         self.workdir = f"{self._root}/work"
         self._env = {name: os.environ[name] for name in (*_INHERITED, *config.pass_env) if name in os.environ}
         self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
@@ -88,6 +89,9 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         await asyncio.gather(*(child.kill() for child in self._running))
         await asyncio.to_thread(cleanup.kill, f"{self._root}/", self._bystanders)
         return not await asyncio.to_thread(cleanup.any_alive, f"{self._root}/", self._bystanders)
+
+    async def _bytes_written(self) -> int:
+        return await asyncio.to_thread(host_health.bytes_in, self._root)
 
     def _remove(self) -> None:
         if not self._commands:  # then there is no process to look for, and most likely no file
