@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from envserver._adapters.trl import TRLAdapter as TRLAdapter
     from envserver._adapters.verl import VerlAgentLoop as VerlAgentLoop
     from envserver._arrays import to_arrays as to_arrays
+    from envserver._recording.trainer import load_rollouts as load_rollouts
+    from envserver._recording.trainer import save_rollouts as save_rollouts
     from envserver.protocol.client import AsyncClient as AsyncClient
     from envserver.protocol.client import Client as Client
     from envserver.protocol.errors import AuthenticationError as AuthenticationError
@@ -52,6 +54,7 @@ _EXPORTS = {
     "_adapters.trl": ("TRLAdapter",),
     "_adapters.verl": ("VerlAgentLoop",),
     "_arrays": ("to_arrays",),
+    "_recording.trainer": ("load_rollouts", "save_rollouts"),
     "protocol.client": ("AsyncClient", "Client"),
     "protocol.errors": ("AuthenticationError", "EnvServerError", "PauseLapsed", "RequestError", "ServerUnavailable"),
     "protocol.output": ("Branch", "RolloutOutput"),

@@ -119,9 +119,9 @@ class BatchBuilder:
             self._mix.retry(pick)
             return self._drop("code_changed", "two versions of the code scored it")
         self.retries.scored(pick)
-        if self._drop_uniform and all(output.reward == scored[0].reward for output in scored):
+        if self._drop_uniform and _is_uniform(scored):
             self._mix.done(pick)
-            return self._drop("uniform", f"every reward was {scored[0].reward}")
+            return self._drop("uniform", f"every reward was {' and '.join(map(str, scored[0].rewards.values()))}")
         if not group_filter.keeps(scored):
             self._mix.done(pick)
             return self._drop("filtered", "the filter refused it")
@@ -148,6 +148,12 @@ class BatchBuilder:
 
 def _pick(group: Group) -> Pick:
     return Pick(group[0].task, group[0].example_id)
+
+
+def _is_uniform(group: Group) -> bool:
+    """Returns whether each agent got one reward throughout the group, which leaves none of them an advantage."""
+    first: dict[str, float] = {}
+    return all(first.setdefault(agent, got) == got for output in group for agent, got in output.rewards.items())
 
 
 def _id_sets(by_taskset: ExampleIds | None, name: str) -> dict[str, set[int] | None]:

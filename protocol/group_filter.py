@@ -27,13 +27,20 @@ class GroupFilter:
         if self._function:
             return bool(self._function(group))
         for name, (low, high) in self._bounds.items():
-            found = (output.reward if name == "reward" else output.metrics.get(name) for output in group)
+            found = (_value(output, name) for output in group)
             if not (values := [value for value in found if value is not None]):
                 continue  # the metric is another taskset's
             mean = math.fsum(values) / len(values)
             if (low is not None and mean < low) or (high is not None and mean > high):
                 return False
         return True
+
+
+def _value(output: RolloutOutput, name: str) -> float | None:
+    if name in output.metrics and name != "reward":
+        return output.metrics[name]
+    kind, _, agent = name.partition("/")
+    return None if kind != "reward" else output.rewards.get(agent) if agent else output.reward
 
 
 def _checked(rule: object) -> Bounds:

@@ -15,7 +15,7 @@ from envserver.protocol.errors import RequestError
 from envserver.protocol.stream import Pick
 
 Bounds = dict[str, tuple[float | None, float | None]]
-"""The lowest and highest mean that a group may have, for "reward" or a metric."""
+"""The lowest and highest mean that a group may have, for "reward", "reward/AGENT" or a metric."""
 
 
 class _Cursor(Struct, omit_defaults=True):
@@ -68,13 +68,15 @@ class Mix:
 
     def __init__(self, weights: Mapping[str, float] | None, info: wire.ServerInfo, n: int, position: Position) -> None:
         self._n, self._seed, self._cursors = n, position.seed, position.cursors
+        self._left_out: dict[str, set[int]] = {}
+        """By taskset, the server's bad rows. They are not saved, since a row may be mended."""
         self._first_weights = self._shares(dict.fromkeys(info.tasksets, 1.0) if weights is None else weights, info)
         self._weights = self._first_weights
         # A restarted trainer passes the weights that it began with. Only other ones are meant to undo an update.
         if position.weights and (weights is None or self._first_weights == position.first_weights):
             self._weights = self._shares(position.weights, info)
             self._first_weights = position.first_weights or self._first_weights
-        _check_not_empty(self._weights, self._cursors)
+        self._check_not_empty(self._weights, self._cursors)
         self._to_repeat = deque(Pick(*pick) for pick in position.pending)
         self._pending = Counter(self._to_repeat)
         self._to_retry: dict[str, deque[int]] = {}
@@ -125,7 +127,7 @@ class Mix:
             if subset != old.subset:  # the pass goes on, with the newcomers, so that none is drawn twice in it
                 drawn = (old.subset or set()) - set(old.rest_of_pass)
                 self._shuffle_subset(name, cursor, (subset or set()) - drawn)
-        _check_not_empty(shares, changed)
+        self._check_not_empty(shares, changed)
         self._weights = shares
         self._cursors |= changed
 
@@ -140,7 +142,7 @@ class Mix:
             if self._still_wanted(pick := Pick(name, waiting.popleft())):
                 return pick
         cursor = self._cursors[name]
-        while (example := self._advance(name, cursor)) in cursor.excluded:
+        while (example := self._advance(name, cursor)) in cursor.excluded or example in self._left_out[name]:
             pass
         self._pending[pick := Pick(name, example)] += 1
         return pick
@@ -161,14 +163,21 @@ class Mix:
 
     def _still_wanted(self, pick: Pick) -> bool:
         """Returns whether a pending example may run again, and forgets it if not."""
-        if not (allowed := self._cursors[pick.taskset].allows(pick.example_id)):
+        name, example = pick
+        if not (allowed := self._cursors[name].allows(example) and example not in self._left_out[name]):
             self.done(pick)
         return allowed
+
+    def _check_not_empty(self, shares: Mapping[str, float], cursors: Mapping[str, _Cursor]) -> None:
+        for name in shares:
+            cursor, barred = cursors[name], cursors[name].excluded | self._left_out[name]
+            if len(barred) == cursor.size if cursor.subset is None else cursor.subset <= barred:
+                raise RequestError("invalid", f"the subset and exclusions leave {name} no example; give it weight 0")
 
     def _cursor(self, name: str, info: wire.ServerInfo) -> _Cursor:
         if name not in info.tasksets and (refusal := wire.run_refusal(info, wire.Run(0, name, 0, ""))):
             raise refusal
-        size = info.tasksets[name].size
+        size, self._left_out[name] = info.tasksets[name].size, set(info.tasksets[name].left_out)
         if (cursor := self._cursors.setdefault(name, _Cursor(size))).size != size:
             raise RequestError("invalid", f"{name} had {cursor.size} examples when this was saved, and has {size}")
         return cursor
@@ -185,13 +194,6 @@ class Mix:
                 raise refusal
             self._cursor(name, info)
         return shares
-
-
-def _check_not_empty(shares: Mapping[str, float], cursors: Mapping[str, _Cursor]) -> None:
-    for name in shares:
-        cursor = cursors[name]
-        if len(cursor.excluded) == cursor.size if cursor.subset is None else cursor.subset <= cursor.excluded:
-            raise RequestError("invalid", f"the subset and exclusions leave {name} no example; give it a weight of 0")
 
 
 @lru_cache(maxsize=64)

@@ -74,6 +74,19 @@ class Totals(Struct):
     """By stage."""
 
 
+class RecordingStatus(Struct):
+    """What `serve --record` has done since the start."""
+
+    folder: str
+    saved: int = 0
+    dropped: dict[str, int] = {}
+    """Rollouts that were meant to be saved and were not, by cause."""
+    size: int = 0
+    """Bytes of results in the folder."""
+    problem: str | None = None
+    """Why rollouts are being dropped, while they are."""
+
+
 class Status(Struct, kw_only=True):
     state: str
     """starting, serving, paused (the inference server is down) or draining."""
@@ -98,3 +111,4 @@ class Status(Struct, kw_only=True):
     problems: list[Problem] = []
     models: dict[str, PolicyState] = {}
     """The models that have a pause or a version of their own."""
+    recording: RecordingStatus | None = None

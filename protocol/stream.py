@@ -190,7 +190,7 @@ class Stream:
         if isinstance(ending, EnvServerError):
             self._examples, self._error = None, self._error or ending
             return []
-        outputs = _read(run, ending) if isinstance(ending, bytes) else run.failed_outputs(ending.attempt, ending.error)
+        outputs = read_result(run, ending)
         if not self._order.whole_groups or run.n == self._order.n:
             return outputs
         members = self._partial.setdefault(run.group, [])
@@ -215,9 +215,11 @@ def start_order(output: RolloutOutput) -> int:
     return int(output.group_id.rpartition("-")[2])
 
 
-def _read(run: wire.Run, payload: bytes) -> list[RolloutOutput]:
+def read_result(run: wire.Run, result: bytes | wire.Failed) -> list[RolloutOutput]:
+    if isinstance(result, wire.Failed):
+        return run.failed_outputs(result.attempt, result.error)
     try:
-        outputs: list[RolloutOutput] = framing.decode(_outputs, payload, "result")
+        outputs: list[RolloutOutput] = framing.decode(_outputs, result, "result")
     except RequestError as error:  # one odd rollout must not end the stream
         return run.failed_outputs(1, RolloutError("InternalError", error.message, "delivery"))
     return outputs

@@ -56,6 +56,12 @@ class ServeConfig(RolloutConfig):
     """A folder made by `envserver keys`. Both sockets then encrypt, and admit only its allow-lists."""
     insecure: bool = False
     """Allow an address other than loopback without keys."""
+    record: Folder | None = None
+    """Save the rollouts that trainers get in this folder, for `envserver view`. A restarted server adds to it."""
+    record_share: float = Field(1, ge=0, le=1)
+    """The share of groups to record. Failed rollouts are recorded whatever their group."""
+    record_max_mb: float = Field(10_240, gt=0, le=2**40)
+    """The most that the recording may hold. The last tenth is kept for failures."""
     broker: BrokerOptions = Field(default_factory=BrokerOptions)
 
     @model_validator(mode="after")

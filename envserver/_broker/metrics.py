@@ -76,6 +76,10 @@ def _broker(status: Status) -> Iterator[Metric]:
         "requeued", "Rollouts started again after a lost worker or message, or a worker's fault.", {(): status.requeued}
     )
     yield _counter("workers_lost", "Workers that died or were given up.", {(): status.workers_lost})
+    if recording := status.recording:
+        yield _counter("recorded", "Rollouts that --record saved.", {(): recording.saved})
+        dropped: Samples = {(cause,): count for cause, count in recording.dropped.items()}
+        yield _counter("record_dropped", "Rollouts that --record was to save, and could not.", dropped, "cause")
 
 
 def _workers(status: Status) -> Iterator[Metric]:

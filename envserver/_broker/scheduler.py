@@ -1,5 +1,7 @@
 """The broker's logic: events in, commands out. It has no I/O and no clock."""
 
+from msgspec.structs import replace
+
 from envserver._broker import diagnosis, problems
 from envserver._broker.clients import ClientHandler
 from envserver._broker.config import ServeConfig
@@ -10,7 +12,7 @@ from envserver._broker.tally import Tally
 from envserver._broker.workers import WorkerHandler
 from envserver.protocol import messages as wire
 from envserver.protocol.policy import Holder
-from envserver.protocol.status import Problem, Status
+from envserver.protocol.status import Problem, RecordingStatus, Status
 
 _ABOUT_REQUESTS = (wire.Run, wire.Ack, wire.Cancel, wire.Ping)
 
@@ -18,6 +20,8 @@ _ABOUT_REQUESTS = (wire.Run, wire.Ack, wire.Cancel, wire.Ping)
 class Scheduler:
     def __init__(self, config: ServeConfig, epoch: int) -> None:
         self.state = BrokerState(epoch)
+        self.recording: RecordingStatus | None = None
+        """Kept up to date by the recorder's feed."""
         self._tally = Tally()
         self._clients = ClientHandler(self.state, config.broker)
         self._workers = WorkerHandler(self.state, self._tally, config)
@@ -83,4 +87,4 @@ class Scheduler:
         return commands
 
     def status(self) -> Status:
-        return diagnosis.status(self.state, self._tally)
+        return replace(diagnosis.status(self.state, self._tally), recording=self.recording)

@@ -13,7 +13,7 @@ from envserver._broker.binding import bind
 from envserver._broker.config import ServeConfig
 from envserver._broker.holders_file import HoldersFile
 from envserver._broker.scheduler import Scheduler
-from envserver._broker.state import Notice, Remember, ToClient, ToWorker
+from envserver._broker.state import Ended, Notice, Remember, ToClient, ToWorker
 from envserver.protocol import messages as wire
 from envserver.protocol.channel import Channel
 from envserver.protocol.errors import RequestError
@@ -27,6 +27,7 @@ _LARGEST_CLIENT_FRAME = 4 * wire.MAX_REQUEST_BYTES
 class Shell:
     def __init__(self, config: ServeConfig, pool_address: str, on_evict: Callable[[bytes], None]) -> None:
         self.scheduler = Scheduler(config, epoch=1 + secrets.randbits(52))
+        self.on_ended: Callable[[wire.Run, bytes, bytes | wire.Failed, bool], None] = lambda *_: None
         self._on_evict = on_evict
         self._loop = asyncio.get_running_loop()
         self._acting = False
@@ -131,6 +132,8 @@ class Shell:
                 self._clients.send(command.message, command.payload, command.peer)
             elif isinstance(command, ToWorker):
                 self._workers.send(command.message, command.payload, command.peer)
+            elif isinstance(command, Ended):
+                self.on_ended(command.run, command.request, command.result, command.failed)
             elif isinstance(command, Remember):
                 self._holders_file.write(command.holders)
             elif isinstance(command, Notice):

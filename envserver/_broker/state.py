@@ -44,7 +44,16 @@ class Remember(Struct, frozen=True, gc=False):
     holders: list[Holder]
 
 
-Command = ToClient | ToWorker | Evict | Notice | Remember
+class Ended(Struct, frozen=True, gc=False):
+    """Offers `serve --record` a request that has ended for good. A result that is sent again is not offered again."""
+
+    run: wire.Run
+    request: bytes
+    result: bytes | wire.Failed
+    failed: bool
+
+
+Command = ToClient | ToWorker | Evict | Notice | Remember | Ended
 
 
 @dataclass(eq=False, slots=True)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from envserver._broker import health
 from envserver._broker.config import ServeConfig
-from envserver._broker.state import BrokerState, Evict, Job, ToWorker, Worker
+from envserver._broker.state import BrokerState, Ended, Evict, Job, ToWorker, Worker
 from envserver._broker.tally import Tally
 from envserver.protocol import features
 from envserver.protocol import messages as wire
@@ -114,6 +114,10 @@ class WorkerHandler:
     def _end(self, job: Job, message: wire.Result | wire.Failed, payload: bytes, outcomes: list[Outcome]) -> None:
         self._state.finish(job, message, payload)
         self._tally.add(job.run.taskset, outcomes)
+        if self._config.record:
+            result = message if isinstance(message, wire.Failed) else payload
+            failed = any(outcome.error for outcome in outcomes)
+            self._state.commands.append(Ended(job.run, job.payload, result, failed))
 
     def _reconcile(self, worker: Worker, pulse: wire.Pulse) -> None:
         state, holding = self._state, set(pulse.holding)

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,12 +51,16 @@ class Batch:
         return output
 
 
-def choose_examples(size: int, count: int, seed: int | None) -> Sequence[int]:
-    """Returns `count` example ids, shuffled if there is a seed. A larger count gives the same ids and more."""
+def choose_examples(size: int, count: int, seed: int | None, left_out: Collection[int] = ()) -> Sequence[int]:
+    """Returns `count` example ids, shuffled if there is a seed. A larger count gives the same ids and more.
+
+    The ids of bad rows are then taken out, and not replaced.
+    """
     examples: Sequence[int] = range(size)
     if seed is not None:
         random.Random(seed).shuffle(examples := list(examples))
-    return examples if count == -1 else examples[:count]
+    chosen, bad = examples if count == -1 else examples[:count], set(left_out)
+    return [example for example in chosen if example not in bad] if bad else chosen
 
 
 def remaining(examples: Sequence[int], n: int, done: Iterable[ResultRow]) -> list[Batch]:

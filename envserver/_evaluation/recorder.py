@@ -5,17 +5,23 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
-
-from envserver._evaluation.saved_run import METADATA, RESULTS, Metadata, read_metadata, read_rows
+from envserver._evaluation.lines import to_line
+from envserver._evaluation.saved_run import (
+    METADATA,
+    RESULTS,
+    Metadata,
+    now,
+    read_metadata,
+    read_rows,
+    replace_with,
+    write_metadata,
+)
 from envserver._evaluation.summary import ResultRow, Summary
-from envserver.protocol.output import Branch, RolloutOutput
+from envserver.protocol.output import RolloutOutput
 from envserver.workers.errors import ConfigError
-from envserver.workers.serializable import to_serializable
 
 _FREE_TO_CHANGE = (
     *("output", "resume", "pass_reward", "priority", "server", "key", "model", "inference_url"),
@@ -23,28 +29,6 @@ _FREE_TO_CHANGE = (
     *("inference.api_key_var", "inference.startup_wait", "inference.outage_wait", "inference.health_wait"),
 )
 """Options that may differ when a run is resumed. The model is compared as the server reports it."""
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def to_line(output: RolloutOutput) -> bytes:
-    row = msgspec.structs.asdict(output) | {"error": output.error, "branches": list(map(_unpacked, output.branches))}
-    return msgspec.json.encode({name: _encoded(value) for name, value in row.items()}) + b"\n"
-
-
-def _unpacked(branch: Branch) -> dict[str, Any]:
-    fields = {field.encode_name: getattr(branch, field.name) for field in msgspec.structs.fields(Branch)}
-    present = {name: value for name, value in fields.items() if value is not None}
-    return present | {name: getattr(branch, name).tolist() for name in ("token_ids", "loss_mask", "logprobs")}
-
-
-def _encoded(value: Any) -> msgspec.Raw:
-    try:
-        return msgspec.Raw(msgspec.json.encode(value))
-    except (TypeError, ValueError, RecursionError):  # msgpack carries more than JSON does, such as keys of any type
-        return msgspec.Raw(msgspec.json.encode(to_serializable(value)))
 
 
 class Recorder:
@@ -57,6 +41,8 @@ class Recorder:
         self._folder = folder
         self._closing = closing
         self._earlier = self._find_earlier_run(resume)
+        if self._earlier and self._earlier.kind != "eval":
+            raise ConfigError(f"{folder} holds a training run, not an evaluation; choose another --output")
         if self._earlier:
             before, after = _decisive(self._earlier.settings), _decisive(settings)
             # A run on a --server saves none of the server's options, so there an absent one need not be new.
@@ -77,7 +63,7 @@ class Recorder:
             self._refuse_changes(_served(self._earlier), _served(metadata))
             metadata.started = self._earlier.started
         self._metadata = metadata
-        self._write_metadata()
+        write_metadata(self._folder, self._metadata)
         return self._keep_whole_rows(group_size)
 
     def write(self, output: RolloutOutput) -> None:
@@ -87,7 +73,7 @@ class Recorder:
     def finish(self, summary: Summary) -> None:
         os.fsync(self._results.fileno())
         self._metadata.summary, self._metadata.finished = summary, now()
-        self._write_metadata()
+        write_metadata(self._folder, self._metadata)
 
     def _find_earlier_run(self, resume: bool) -> Metadata | None:
         names = {path.name for path in self._folder.iterdir()} if self._folder.exists() else set()
@@ -128,21 +114,7 @@ class Recorder:
             if row and row.rollout_id in rollout_ids:
                 rollout_ids.remove(row.rollout_id)
                 self._results.write(line.rstrip() + b"\n")
-        _replace(self._results, draft, RESULTS)
-
-    def _write_metadata(self) -> None:
-        draft = self._folder / f"{METADATA}.tmp"
-        with draft.open("wb") as file:
-            file.write(
-                msgspec.json.format(msgspec.json.encode(to_serializable(msgspec.to_builtins(self._metadata)))) + b"\n"
-            )
-            _replace(file, draft, METADATA)
-
-
-def _replace(file: BinaryIO, draft: Path, name: str) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-    draft.replace(draft.with_name(name))
+        replace_with(self._results, draft, RESULTS)
 
 
 def _decisive(settings: dict[str, Any]) -> dict[str, Any]:
@@ -161,5 +133,7 @@ def _leaves(key: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _served(metadata: Metadata) -> dict[str, Any]:
-    taskset = msgspec.structs.asdict(metadata.server.tasksets[metadata.taskset])
-    return {"the model": metadata.model} | {f"the taskset's {name}": value for name, value in taskset.items()}
+    # Not its code: that changes with an upgrade or a fix, and each row names its own.
+    taskset = metadata.server.tasksets[metadata.taskset]
+    names = ("size", "scores_groups", "harness", "runtime", "fingerprint")
+    return {"the model": metadata.model} | {f"the taskset's {name}": getattr(taskset, name) for name in names}

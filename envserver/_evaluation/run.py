@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from envserver._evaluation.plan import Batch, Plan, remaining
-from envserver._evaluation.recorder import Recorder, now
-from envserver._evaluation.saved_run import Metadata
+from envserver._evaluation.recorder import Recorder
+from envserver._evaluation.saved_run import Metadata, now
 from envserver._evaluation.summary import ResultRow, ResultTally, Summary
 from envserver.protocol.client import AsyncClient
 from envserver.protocol.messages import ServerInfo

@@ -1,8 +1,10 @@
-"""The format of the folder that `envserver eval --output` writes, and how to read it."""
+"""The format of a saved run's folder, which `eval --output`, `serve --record` and `save_rollouts` write."""
 
+import os
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, BinaryIO, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,6 +12,7 @@ from msgspec import Meta, Struct
 from envserver._evaluation.summary import Summary
 from envserver.protocol.messages import ServerInfo
 from envserver.workers.errors import ConfigError
+from envserver.workers.serializable import to_serializable
 
 FORMAT_VERSION = 1
 METADATA = "metadata.json"
@@ -18,8 +21,15 @@ RESULTS = "results.jsonl"
 R = TypeVar("R")
 
 
+class Recording(Struct):
+    share: float
+    dropped: dict[str, int]
+    """Rollouts that were meant to be saved and were not, by cause."""
+
+
 class Metadata(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
+    kind: Literal["eval", "recorded", "saved"] = "eval"
     started: str
     """ISO 8601, in UTC."""
     finished: str | None = None
@@ -30,6 +40,7 @@ class Metadata(Struct, kw_only=True):
     server: ServerInfo
     summary: Summary | None = None
     """None until the run has finished."""
+    recording: Recording | None = None
 
 
 class SavedBranch(Struct):
@@ -59,9 +70,27 @@ def read_metadata(folder: Path) -> Metadata:
             raise ConfigError(f"{path} has format version {version}, and this envserver reads {FORMAT_VERSION}")
         return msgspec.json.decode(text, type=Metadata)
     except (FileNotFoundError, NotADirectoryError):
-        raise ConfigError(f"{folder} holds no run of `envserver eval`: it has no {METADATA}") from None
+        raise ConfigError(f"{folder} holds no run: it has no {METADATA}") from None
     except ValueError as error:
         raise ConfigError(f"{path} is not the metadata of a run: {error}") from None
+
+
+def write_metadata(folder: Path, metadata: Metadata) -> None:
+    draft = folder / f"{METADATA}.tmp"
+    with draft.open("wb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(to_serializable(msgspec.to_builtins(metadata)))) + b"\n")
+        replace_with(file, draft, METADATA)
+
+
+def replace_with(file: BinaryIO, draft: Path, name: str) -> None:
+    """Gives a draft its final name, once it is safely on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+    draft.replace(draft.with_name(name))
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def read_rows(folder: Path, row_type: type[R]) -> Iterator[tuple[bytes, R | None]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Self
 
 import structlog
@@ -9,12 +10,16 @@ import structlog
 from envserver._broker.config import ServeConfig
 from envserver._broker.shell import Shell
 from envserver._embedded import DEFAULT_MODEL, embedded_model
+from envserver._evaluation.redaction import redact
+from envserver._recording.feed import RecorderFeed
+from envserver._recording.parcels import Order
 from envserver._server.autoscale import Autoscaler
 from envserver._server.pool import Pool
 from envserver._server.pool_folder import pool_address
 from envserver._server.signals import Signals
 from envserver.protocol.messages import HEARTBEAT
 from envserver.workers.process import open_files
+from envserver.workers.serializable import to_serializable
 
 log = structlog.get_logger()
 
@@ -47,6 +52,9 @@ class Server:
 
     async def _start(self, stack: AsyncExitStack) -> None:
         config = self._config
+        recorder = (
+            await stack.enter_async_context(RecorderFeed(_order(config, config.record))) if config.record else None
+        )
         if config.inference_url is None:
             model = config.model or DEFAULT_MODEL
             log.warning("no --inference-url, so a small, slow embedded model runs on the CPU", model=model)
@@ -56,6 +64,9 @@ class Server:
         self._pool = Pool(address, None, lambda name, reason: self._shell.worker_exited(name, reason))
         self._shell = Shell(config, address, self._pool.kill)
         stack.callback(self._shell.close)
+        if recorder:
+            self._shell.on_ended, self._shell.scheduler.recording = recorder.add, recorder.status
+            recorder.server_info = lambda: self._shell.scheduler.state.info
         stack.push_async_callback(self._pool.close)
         metrics_address = None
         if config.metrics_bind:
@@ -85,3 +96,8 @@ class Server:
             if pool.all_ready and (change := autoscaler.change(self._shell.scheduler.state, pool.size, HEARTBEAT)):
                 log.info("resizing the pool", workers=pool.size + change)
                 pool.grow() if change > 0 else pool.shrink()
+
+
+def _order(config: ServeConfig, folder: Path) -> Order:
+    settings = redact(to_serializable(config.model_dump(mode="json")))
+    return Order(str(folder.absolute()), config.record_share, int(config.record_max_mb * 2**20), settings)

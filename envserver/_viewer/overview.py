@@ -1,20 +1,19 @@
 """A run's figures, its reward distribution and the pages of its table, all worked out from the index."""
 
 import math
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 from numpy.typing import NDArray
 
+from envserver._viewer.averages import mean_and_error, means
 from envserver._viewer.conversation import preview
-from envserver._viewer.index import Entries, Index, SavedRollout
+from envserver._viewer.index import Floats, Index, Mask, Numbers, SavedRollout
+from envserver._viewer.selection import Count, Scope, Selection, in_scope, select
 
 PAGE_ROWS = 50
 BINS = 20
-
-Floats = NDArray[np.float64]
-Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Figures(Struct):
@@ -28,15 +27,20 @@ class Figures(Struct):
     errors: dict[str, int]
 
 
-class TableQuery(Struct):
-    sort: Literal["line", "task", "reward", "advantage", "turns", "tokens", "seconds", "stop", "error"] = "line"
+class Contents(Struct):
+    """What a run has to choose from."""
+
+    tasksets: dict[str, int]
+    agents: list[str]
+    metrics: list[str]
+    versions: tuple[int, int] | None
+
+
+class TableQuery(Selection):
+    sort: Literal[
+        "line", "task", "version", "reward", "advantage", "metric", "turns", "tokens", "seconds", "stop", "error"
+    ] = "line"
     order: Literal["asc", "desc"] = "asc"
-    min: float | None = None
-    max: float | None = None
-    task: Count | None = None
-    stop: str | None = None
-    error: str | None = None
-    only: Literal["failed", "clean", "unscored", "truncated"] | None = None
     page: Count = 0
 
 
@@ -57,9 +61,12 @@ class Histogram(Struct):
 class TableRow(Struct):
     id: str
     line: int
+    taskset: str
     task: int
-    reward: float | None
+    version: int
+    reward: float
     advantage: float
+    metric: float | None
     turns: int
     tokens: int
     seconds: float
@@ -72,90 +79,79 @@ class TableRow(Struct):
 
 class Table(Struct):
     matching: int
+    unsearched: int
     page: int
     pages: int
     rows: list[TableRow]
     histogram: Histogram
 
 
-def figures(index: Index) -> Figures:
-    entries = index.entries
-    scored = ~np.isnan(entries["reward"])
-    task_means, _ = _means(entries["task"][scored], entries["reward"][scored])
+def figures(index: Index, scope: Scope) -> Figures:
+    entries, chosen = index.entries, in_scope(index, scope)
+    tasks = index.task_numbers[chosen]
     return Figures(
-        rollouts=len(entries),
-        tasks=len(np.unique(entries["task"])),
-        unscored=int((~scored).sum()),
-        truncated=int(entries["truncated"].sum()),
-        reward=float(task_means.mean()) if len(task_means) else None,
-        stops=_counts(index, "stop"),
-        errors=_counts(index, "error"),
+        rollouts=int(chosen.sum()),
+        tasks=int(np.count_nonzero(np.bincount(tasks))),
+        unscored=int(np.isnan(entries["reward"][chosen]).sum()),
+        truncated=int(entries["truncated"][chosen].sum()),
+        reward=mean_and_error(means(tasks, index.rewards(scope.agent)[chosen]))[0],
+        stops=_counts(index, entries["stop"][chosen]),
+        errors=_counts(index, entries["error"][chosen]),
+    )
+
+
+def contents(index: Index) -> Contents:
+    versions = index.entries["version"]
+    return Contents(
+        tasksets=_counts(index, index.entries["taskset"]),
+        agents=sorted(index.agents),
+        metrics=sorted(index.metrics),
+        versions=(int(versions.min()), int(versions.max())) if len(versions) else None,
     )
 
 
 def table(index: Index, query: TableQuery) -> Table:
-    entries, matches, advantage = index.entries, _matches(index, query), advantages(index.entries)
+    (matches, unsearched), rewards = select(index, query), index.rewards(query.agent)
+    advantage = rewards - means(index.group_numbers, rewards)[index.group_numbers]
     found = np.flatnonzero(matches)
-    keys = (advantage if query.sort == "advantage" else _sort_keys(index, query.sort))[found]
+    keys = {"reward": rewards, "advantage": advantage}.get(query.sort)
+    keys = (_sort_keys(index, query) if keys is None else keys)[found]
     ordered = found[np.argsort(-keys if query.order == "desc" else keys, kind="stable")]  # NaN is last either way
-    pages = max(1, math.ceil(len(found) / PAGE_ROWS))
-    page = min(query.page, pages - 1)
-    shown = ordered[page * PAGE_ROWS :][:PAGE_ROWS]
-    rows = map(_row, index.read(entries[shown]), entries["line"][shown].tolist(), advantage[shown].tolist())
-    return Table(len(found), page, pages, list(rows), _histogram(entries["reward"], matches))
+    page, pages, shown = page_of(ordered, query.page)
+    entries = index.entries[shown]
+    rows = [
+        _row(rollout, entry, float(rewards[row]), float(advantage[row]), query.metric)
+        for rollout, entry, row in zip(index.read(entries), entries, shown, strict=True)
+    ]
+    chosen = in_scope(index, query)
+    return Table(len(found), unsearched, page, pages, rows, _histogram(rewards[chosen], matches[chosen]))
 
 
-def advantages(entries: Entries) -> Floats:
-    """Returns each reward less the mean of its group's, or NaN (null in JSON) where there is no reward."""
-    result: Floats = entries["reward"].copy()
-    scored = ~np.isnan(result)
-    means, group = _means(entries["group"][scored], result[scored])
-    result[scored] -= means[group]
-    return result
+def page_of(ordered: Numbers, wanted: int) -> tuple[int, int, Numbers]:
+    """Returns the number of the nearest page that exists, how many there are, and that page's items."""
+    pages = max(1, math.ceil(len(ordered) / PAGE_ROWS))
+    page = min(wanted, pages - 1)
+    return page, pages, ordered[page * PAGE_ROWS :][:PAGE_ROWS]
 
 
-def _means(keys: NDArray[np.int64], values: Floats) -> tuple[Floats, NDArray[np.intp]]:
-    """Returns the mean for each distinct key, and the index of the mean that belongs to each value."""
-    _, which, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    return np.bincount(which, values) / sizes, which
-
-
-def _counts(index: Index, column: str) -> dict[str, int]:
-    counts = np.bincount(index.entries[column], minlength=len(index.names))
+def _counts(index: Index, numbers: NDArray[np.int32]) -> dict[str, int]:
+    counts = np.bincount(numbers, minlength=len(index.names))
     return {name: int(counts[number]) for name, number in sorted(index.names.items()) if name and counts[number]}
 
 
-def _matches(index: Index, query: TableQuery) -> NDArray[np.bool_]:
-    entries = index.entries
-    matches = np.ones(len(entries), np.bool_)
-    if query.min is not None:
-        matches &= entries["reward"] >= query.min
-    if query.max is not None:
-        matches &= entries["reward"] <= query.max
-    if query.task is not None:
-        matches &= entries["task"] == query.task
-    for column, name in (("stop", query.stop), ("error", query.error)):
-        if name is not None:
-            matches &= entries[column] == index.names.get(name, -1)
-    if query.only:
-        matches &= {
-            "failed": entries["error"] != 0,
-            "clean": entries["error"] == 0,
-            "unscored": np.isnan(entries["reward"]),
-            "truncated": entries["truncated"],
-        }[query.only]
-    return matches
-
-
-def _sort_keys(index: Index, column: str) -> Floats:
-    if column not in ("stop", "error"):
-        return index.entries[column].astype(np.float64)
+def _sort_keys(index: Index, query: TableQuery) -> Floats:
+    if query.sort == "metric":
+        return index.metric(query.metric or "")
+    if query.sort == "task":
+        return index.task_numbers.astype(np.float64)
+    if query.sort not in ("stop", "error"):
+        return index.entries[query.sort].astype(np.float64)
     ranks = np.argsort([number for _, number in sorted(index.names.items())]).astype(np.float64)
     ranks[0] = np.nan
-    return np.asarray(ranks[index.entries[column]])
+    return np.asarray(ranks[index.entries[query.sort]])
 
 
-def _histogram(rewards: Floats, matches: NDArray[np.bool_]) -> Histogram:
+def _histogram(rewards: Floats, matches: Mask) -> Histogram:
     scored = ~np.isnan(rewards)
     rewards, matches = rewards[scored], matches[scored]
     low, high = (float(rewards.min()), float(rewards.max())) if len(rewards) else (0.0, 1.0)
@@ -166,19 +162,22 @@ def _histogram(rewards: Floats, matches: NDArray[np.bool_]) -> Histogram:
     return Histogram(low, high, [_bar(rewards[bins == number], matches[bins == number]) for number in range(BINS)])
 
 
-def _bar(rewards: Floats, matches: NDArray[np.bool_]) -> Bar:
+def _bar(rewards: Floats, matches: Mask) -> Bar:
     if not len(rewards):
         return Bar(0, 0, None, None)
     return Bar(len(rewards), int(matches.sum()), float(rewards.min()), float(rewards.max()))
 
 
-def _row(rollout: SavedRollout, line: int, advantage: float) -> TableRow:
+def _row(rollout: SavedRollout, entry: np.void, reward: float, advantage: float, metric: str | None) -> TableRow:
     return TableRow(
         id=rollout.rollout_id,
-        line=line,
-        task=rollout.example_id,
-        reward=rollout.reward,
+        line=int(entry["line"]),
+        taskset=rollout.task,
+        task=rollout.task_number,
+        version=int(entry["version"]),
+        reward=reward,
         advantage=advantage,
+        metric=None if metric is None else rollout.metrics.get(metric),
         turns=len(rollout.trajectory),
         tokens=rollout.sampled_tokens,
         seconds=rollout.timing.total,

@@ -5,20 +5,33 @@ import math
 import numpy as np
 from msgspec import Struct
 
+from envserver._viewer.averages import mean_and_error
 from envserver._viewer.conversation import Bubble, as_text, bubbles, threads
-from envserver._viewer.index import Entries, Index, SavedRollout
-from envserver._viewer.overview import advantages
-from envserver.protocol.output import RolloutError, Timing, Turn
+from envserver._viewer.index import Index, Numbers, SavedRequest, SavedRollout, named_rewards
+from envserver.protocol.output import RolloutError, Timing, Transcript, Turn
 
 GROUP_PAGE = 16
+
+
+class Untrained(Struct):
+    """A judge, a simulated user or another agent that has no loss."""
+
+    name: str
+    model: str
+    turns: list[Turn]
+    messages: list[Bubble]
 
 
 class Detail(Struct):
     id: str
     line: int
+    taskset: str
     task: int
-    reward: float | None
+    reward: float
+    """The chosen agent's, if there is one."""
     advantage: float
+    rewards: dict[str, float]
+    untrained: list[Untrained]
     metrics: dict[str, float]
     stop: str | None
     truncated: bool
@@ -42,38 +55,44 @@ class Group(Struct):
     """The highest reward first."""
 
 
-def detail(index: Index, entry: Entries) -> Detail:
-    members = _members(index, entry)
-    return _details(index, members, np.flatnonzero(members["offset"] == entry["offset"]).tolist())[0]
+def detail(index: Index, row: int, agent: str | None) -> Detail:
+    return _details(index, _members(index, row, agent), np.array([row]), agent)[0]
 
 
-def group(index: Index, entry: Entries, page: int | None) -> Group:
-    """Returns a page of a group's rollouts: by default, the page that holds `entry`."""
-    members = _members(index, entry)
+def group(index: Index, row: int, agent: str | None, page: int | None) -> Group:
+    """Returns a page of a group's rollouts: by default, the page that holds the entry `row`."""
+    members = _members(index, row, agent)
     pages = math.ceil(len(members) / GROUP_PAGE)
-    own = int(np.argmax(members["offset"] == entry["offset"])) // GROUP_PAGE
-    page = own if page is None else min(page, pages - 1)
-    shown = list(range(len(members)))[page * GROUP_PAGE :][:GROUP_PAGE]
-    return Group(len(members), page, pages, _details(index, members, shown))
+    page = int(np.argmax(members == row)) // GROUP_PAGE if page is None else min(page, pages - 1)
+    return Group(len(members), page, pages, _details(index, members, members[page * GROUP_PAGE :][:GROUP_PAGE], agent))
 
 
-def _members(index: Index, entry: Entries) -> Entries:
-    members: Entries = index.entries[index.entries["group"] == entry["group"]]
-    return members[np.argsort(-members["reward"], kind="stable")]
+def _members(index: Index, row: int, agent: str | None) -> Numbers:
+    members = np.flatnonzero(index.entries["group"] == index.entries["group"][row])
+    return members[np.argsort(-index.rewards(agent)[members], kind="stable")]
 
 
-def _details(index: Index, members: Entries, shown: list[int]) -> list[Detail]:
-    entries = members[shown]
-    return list(map(_detail, index.read(entries), entries["line"].tolist(), advantages(members)[shown].tolist()))
+def _details(index: Index, members: Numbers, shown: Numbers, agent: str | None) -> list[Detail]:
+    entries, rewards = index.entries[shown], index.rewards(agent)
+    advantages = rewards[shown] - (mean_and_error(rewards[members])[0] or 0)
+    return list(
+        map(_detail, index.read(entries), entries["line"].tolist(), rewards[shown].tolist(), advantages.tolist())
+    )
 
 
-def _detail(rollout: SavedRollout, line: int, advantage: float) -> Detail:
+def _untrained(name: str, transcript: Transcript) -> Untrained:
+    return Untrained(name, transcript.model, transcript.turns, bubbles(transcript.messages))
+
+
+def _detail(rollout: SavedRollout, line: int, reward: float, advantage: float) -> Detail:
     messages = rollout.prompt + rollout.completion
     facts = {
         "rollout id": rollout.rollout_id,
         "group id": rollout.group_id,
         "attempt": rollout.attempt,
         "policy version": rollout.policy_version,
+        "code": rollout.code or None,
+        "request": rollout.request if rollout.request != SavedRequest() else None,
         "completed": rollout.is_completed,
         "info": rollout.info or None,
         "state": rollout.state or None,
@@ -82,9 +101,12 @@ def _detail(rollout: SavedRollout, line: int, advantage: float) -> Detail:
     return Detail(
         id=rollout.rollout_id,
         line=line,
-        task=rollout.example_id,
-        reward=rollout.reward,
+        taskset=rollout.task,
+        task=rollout.task_number,
+        reward=reward,
         advantage=advantage,
+        rewards=named_rewards(rollout),
+        untrained=[_untrained(*named) for named in rollout.untrained.items()],
         metrics=rollout.metrics,
         stop=rollout.stop_condition,
         truncated=rollout.is_truncated,

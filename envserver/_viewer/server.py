@@ -3,23 +3,24 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from envserver._evaluation.saved_run import RESULTS, Metadata, read_metadata
+from envserver._evaluation.saved_run import RESULTS, Recording
 from envserver._viewer import overview, rollouts, tokens
+from envserver._viewer.comparison import Comparison, ComparisonQuery, compare
 from envserver._viewer.conversation import as_text
-from envserver._viewer.index import Entries, Index, RunChanged
-from envserver._viewer.overview import Count, Figures, TableQuery
-from envserver.workers.errors import ConfigError
-from envserver.workers.inference.tokenizer import Tokenizer
+from envserver._viewer.curves import curves
+from envserver._viewer.followed_run import FollowedRun
+from envserver._viewer.index import Index, RunChanged
+from envserver._viewer.overview import Contents, Figures, TableQuery
+from envserver._viewer.selection import Count, Scope, Selection
+from envserver._viewer.tasks import TasksQuery, tasks
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -34,14 +35,15 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
-_FOLLOW_SECONDS = 0.5
 _DAMAGED_LISTED = 10
 
 Q = TypeVar("Q")
-log = structlog.get_logger()
 
 
 class RunState(Struct):
+    folders: list[str]
+    """This run's, and that of the one that it is compared with."""
+    kind: str
     taskset: str
     model: str
     started: str
@@ -54,14 +56,17 @@ class RunState(Struct):
     half_written: bool
     damaged: int
     first_damaged: list[int]
+    recording: Recording | None
+    contents: Contents
     figures: Figures
 
 
-class _NoQuery(Struct):
-    pass
+class _Side(Struct):
+    other: bool = False
+    """Shows the run that the first is compared with."""
 
 
-class _RolloutQuery(Struct):
+class _RolloutQuery(Scope, kw_only=True):
     id: str
 
 
@@ -74,91 +79,102 @@ class _TokenQuery(_RolloutQuery):
     at: Count = 0
 
 
-class Viewer:
-    def __init__(self, folder: Path, metadata: Metadata, tokenizer: Tokenizer | None) -> None:
-        self._folder, self._metadata, self._tokenizer = folder, metadata, tokenizer
-        self._index = Index(folder / RESULTS).caught_up()
+Runs = list[FollowedRun]
+"""The run to show, then the one to compare it with, if any."""
 
-    def application(self) -> web.Application:
-        app = web.Application(middlewares=[_only_loopback])
-        app.on_response_prepare.append(_add_headers)
-        app.cleanup_ctx.append(self._following)
-        app.router.add_get("/api/run", _api(_NoQuery, self._run))
-        app.router.add_get("/api/table", _api(TableQuery, lambda query: overview.table(self._index, query)))
-        app.router.add_get("/api/rollout", _api(_RolloutQuery, lambda query: rollouts.detail(*self._find(query))))
-        app.router.add_get(
-            "/api/group", _api(_GroupQuery, lambda query: rollouts.group(*self._find(query), query.page))
-        )
-        app.router.add_get("/api/tokens", _api(_TokenQuery, self._tokens))
-        for path in _STATIC.iterdir():
-            if path.suffix in _TYPES:
-                app.router.add_get("/" + path.name.removesuffix("index.html"), _file(path))
-        return app
 
-    async def _following(self, app: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._follow())
+def application(runs: Runs) -> web.Application:
+    async def following(app: web.Application) -> AsyncIterator[None]:
+        followers = [asyncio.create_task(run.follow()) for run in runs]
         yield
-        task.cancel()
+        for follower in followers:
+            follower.cancel()
 
-    async def _follow(self) -> None:
-        while True:
-            await asyncio.sleep(0 if self._index.loading else _FOLLOW_SECONDS)
-            try:
-                await asyncio.to_thread(self._catch_up)
-            except OSError as error:
-                log.warning("the results cannot be read", reason=str(error))
-                await asyncio.sleep(10 * _FOLLOW_SECONDS)
+    app = web.Application(middlewares=[_only_loopback])
+    app.on_response_prepare.append(_add_headers)
+    app.cleanup_ctx.append(following)
 
-    def _catch_up(self) -> None:
-        metadata = self._metadata
-        with suppress(ConfigError):  # the folder is being replaced, or has gone
-            metadata = read_metadata(self._folder)  # first, so that a run is never finished with rows still unseen
-        self._index, self._metadata = self._index.caught_up(), metadata
+    def route(name: str, query_type: type[Q], answer: Callable[[Runs, Q], Struct]) -> None:
+        app.router.add_get(f"/api/{name}", _api(runs, query_type, answer))
 
-    def _run(self, query: _NoQuery) -> RunState:
-        metadata, index = self._metadata, self._index
-        return RunState(
-            taskset=metadata.taskset,
-            model=metadata.model,
-            started=metadata.started,
-            finished=metadata.finished,
-            expected=metadata.expected_rollouts,
-            settings=as_text(metadata.settings),
-            loading=index.loading,
-            bytes_read=index.position,
-            bytes=index.size,
-            half_written=index.half_written,
-            damaged=len(index.damaged),
-            first_damaged=index.damaged[:_DAMAGED_LISTED],
-            figures=overview.figures(index),
-        )
-
-    def _find(self, query: _RolloutQuery) -> tuple[Index, Entries]:
-        index = self._index
-        if not len(entry := index.find(query.id)):
-            reason = "has not been read yet" if index.loading else "is not in this run"
-            raise web.HTTPNotFound(text=f"The rollout {query.id} {reason}.")
-        return index, entry
-
-    def _tokens(self, query: _TokenQuery) -> tokens.TokenPage:
-        index, entry = self._find(query)
-        (rollout,) = index.read(entry)
-        if query.branch >= len(rollout.branches):
-            raise web.HTTPNotFound(text=f"This rollout has no branch {query.branch}.")
-        try:
-            return tokens.token_page(rollout.branches[query.branch], query.at, self._tokenizer)
-        except msgspec.DecodeError as error:
-            raise web.HTTPUnprocessableEntity(text=f"Branch {query.branch} is damaged: {error}") from None
+    route("run", Scope, _run)
+    route("table", TableQuery, lambda runs, query: overview.table(runs[0].index, query))
+    route("curves", Selection, lambda runs, query: curves(runs[0].index, query))
+    route("tasks", TasksQuery, lambda runs, query: tasks(runs[0].index, query, runs[0].pass_reward))
+    route("comparison", ComparisonQuery, _comparison)
+    route("rollout", _RolloutQuery, lambda runs, query: rollouts.detail(*_find(runs, query), query.agent))
+    route("group", _GroupQuery, lambda runs, query: rollouts.group(*_find(runs, query), query.agent, query.page))
+    route("tokens", _TokenQuery, _tokens)
+    for path in _STATIC.iterdir():
+        if path.suffix in _TYPES:
+            app.router.add_get("/" + path.name.removesuffix("index.html"), _file(path))
+    return app
 
 
-def _api(query_type: type[Q], answer: Callable[[Q], Struct]) -> Callable[[web.Request], Awaitable[web.Response]]:
+def _run(runs: Runs, scope: Scope) -> RunState:
+    metadata, index = runs[0].metadata, runs[0].index
+    contents = overview.contents(index)
+    return RunState(
+        folders=[str(run.folder).encode(errors="replace").decode() for run in runs],
+        kind=metadata.kind,
+        taskset=metadata.taskset or ", ".join(contents.tasksets),
+        model=metadata.model,
+        started=metadata.started,
+        finished=metadata.finished,
+        expected=metadata.expected_rollouts,
+        settings=as_text(metadata.settings),
+        loading=any(run.index.loading for run in runs),
+        bytes_read=sum(run.index.position for run in runs),
+        bytes=sum(run.index.size for run in runs),
+        half_written=index.half_written,
+        damaged=len(index.damaged),
+        first_damaged=index.damaged[:_DAMAGED_LISTED],
+        recording=metadata.recording,
+        contents=contents,
+        figures=overview.figures(index, scope),
+    )
+
+
+def _comparison(runs: Runs, query: ComparisonQuery) -> Comparison:
+    if len(runs) < 2:
+        raise web.HTTPNotFound(text="There is no second run. Start the viewer with --against DIR.")
+    ours, theirs = (run.metadata.server.tasksets for run in runs)
+    # An evaluation loads no more tasks than it runs, so tasksets of different sizes may well share their first ones.
+    same_size = (name for name in ours.keys() & theirs.keys() if ours[name].size == theirs[name].size)
+    differ = [name for name in same_size if ours[name].fingerprint != theirs[name].fingerprint]
+    return compare(runs[0].index, runs[1].index, query, differ)
+
+
+def _find(runs: Runs, query: _RolloutQuery) -> tuple[Index, int]:
+    index = runs[0].index
+    if not len(rows := index.find(query.id)):
+        reason = "has not been read yet" if index.loading else "is not in this run"
+        raise web.HTTPNotFound(text=f"The rollout {query.id} {reason}.")
+    return index, int(rows[0])
+
+
+def _tokens(runs: Runs, query: _TokenQuery) -> tokens.TokenPage:
+    index, row = _find(runs, query)
+    (rollout,) = index.read(index.entries[[row]])
+    if query.branch >= len(rollout.branches):
+        raise web.HTTPNotFound(text=f"This rollout has no branch {query.branch}.")
+    try:
+        return tokens.token_page(rollout.branches[query.branch], query.at, runs[0].tokenizer)
+    except msgspec.DecodeError as error:
+        raise web.HTTPUnprocessableEntity(text=f"Branch {query.branch} is damaged: {error}") from None
+
+
+def _api(
+    runs: Runs, query_type: type[Q], answer: Callable[[Runs, Q], Struct]
+) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
             query = msgspec.convert(dict(request.query), query_type, strict=False)
+            ordered = runs[::-1] if msgspec.convert(dict(request.query), _Side, strict=False).other else runs
         except msgspec.ValidationError as error:
             raise web.HTTPBadRequest(text=f"This link is not valid: {error}") from None
         try:
-            body = await asyncio.to_thread(lambda: msgspec.json.encode(answer(query)))
+            body = await asyncio.to_thread(lambda: msgspec.json.encode(answer(ordered, query)))
         except RunChanged:
             raise web.HTTPConflict(text=f"{RESULTS} has changed since it was read.") from None
         return web.Response(body=body, content_type="application/json")

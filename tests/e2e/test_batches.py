@@ -5,10 +5,12 @@ import os
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import numpy
 import pytest
 
 from envserver import AsyncClient, Client, EnvServerError, RequestError, to_arrays
+from envserver.protocol.mix import Mix, Position
 from tests.e2e.echo import TASKSETS
 from tests.support.engine import Fail, StandIn
 from tests.support.server import Serve, free_address, wait_for
@@ -153,6 +155,16 @@ def test_a_curriculum_restarts_nothing_and_is_saved(client):
     assert ("big", 0) in examples(batches, 4)
     batches.update({"small": 1}, examples={"small": None}, exclude={"small": range(1, 9)})
     assert set(ids(batches, 8)[2:]) == {0, 9}
+
+
+def test_the_servers_bad_rows_are_never_drawn(client):
+    info = client.info()
+    info.tasksets["small"] = msgspec.structs.replace(info.tasksets["small"], left_out=(1, 2))
+    mix = Mix({"small": 1}, info, 1, Position(1, 0, {}, [("small", 1)]))
+    assert sorted(id_ for _, id_ in itertools.islice(mix, 8)) == [0, *range(3, 10)]
+    assert ("small", 1) not in mix.position().pending
+    with pytest.raises(RequestError, match="no example"):
+        mix.update(info, None, {"small": {1, 2}}, {})
 
 
 def test_a_changed_subset_goes_on_with_its_pass(client):

@@ -16,6 +16,7 @@ COMMANDS = {
     "worker": ("worker", "Run workers for a server on another host."),
     "eval": ("evaluate", "Run a taskset's rollouts and sum up their rewards."),
     "view": ("view", "Read a saved run in a browser."),
+    "export": ("export", "Write a saved run's chosen rollouts as chat data, for supervised training."),
     "check": ("check", "Tell whether an inference server is fit to train on, and score a saved run again."),
     "validate": ("validate", "Check, with no model, that gold answers score full marks and empty ones do not."),
     "status": ("status", "Show what a running server is doing, and what holds it back."),

@@ -1,6 +1,5 @@
 """The settings of `envserver eval`."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
@@ -11,20 +10,15 @@ from pydantic import Field, model_validator
 from envserver._broker.config import Address, Folder, ServeConfig
 from envserver._cli.commands import Key
 from envserver._cli.commands.one_taskset import one_taskset
+from envserver._evaluation.redaction import redact
 from envserver.protocol.messages import MAX_N
 from envserver.protocol.request import Sampling
 from envserver.workers.config import TasksetChoice
 from envserver.workers.options import Options
 
 EMBEDDED_MAX_TOKENS = 64
-WITHHELD = ("bind", "worker_bind", "metrics_bind", "keys", "insecure")
+WITHHELD = ("bind", "worker_bind", "metrics_bind", "keys", "insecure", "record", "record_share", "record_max_mb")
 """Options of `serve` that `eval` does not offer, since its server is private to it."""
-
-_SECRET_NAME = r"(?:api[-_]?key|key|token|secret|password|passwd|credentials?|auth|authorization)"
-_SECRET_OPTION = re.compile(rf"(.*[-_])?({_SECRET_NAME}|env|headers)", re.IGNORECASE)
-_SECRET_IN_TEXT = re.compile(
-    rf"(?<=://)[^/?#\s]+(?=@)|(?P<name>(?<![a-z]){_SECRET_NAME}=|-{_SECRET_NAME} +)[^&\s]+", re.IGNORECASE
-)
 
 
 class SamplingOptions(Options):
@@ -115,7 +109,7 @@ class EvalSettings(ServeConfig):
         """Returns the settings that had an effect, with secrets left out."""
         unused = {*WITHHELD, *(ServeConfig.model_fields.keys() - {"taskset", "model"} if self.server else ())}
         values = self.model_dump(mode="json", exclude=unused) | {"sampling": self.sampling_values}
-        return {name: value if name == "key" else _redact(value) for name, value in values.items()}
+        return {name: value if name == "key" else redact(value) for name, value in values.items()}
 
 
 def why_unused(key: Key, given: Collection[Key]) -> str | None:
@@ -126,13 +120,3 @@ def why_unused(key: Key, given: Collection[Key]) -> str | None:
     if key[0] in ServeConfig.model_fields and key not in (("taskset", "name"), ("model",)):
         return "has no effect with --server, whose own settings apply"
     return None
-
-
-def _redact(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            name: "***" if inner and _SECRET_OPTION.fullmatch(name) else _redact(inner) for name, inner in value.items()
-        }
-    if isinstance(value, list):
-        return [_redact(inner) for inner in value]
-    return _SECRET_IN_TEXT.sub(r"\g<name>***", value) if isinstance(value, str) else value

@@ -30,7 +30,9 @@ def _plan(settings: EvalSettings, info: ServerInfo) -> Plan:
         raise ConfigError(f"{name} scores a task's rollouts against each other, so -r must be at least 2")
     return Plan(
         taskset=name,
-        examples=choose_examples(taskset.size, settings.num_tasks, settings.seed if settings.shuffle else None),
+        examples=choose_examples(
+            taskset.size, settings.num_tasks, settings.seed if settings.shuffle else None, taskset.left_out
+        ),
         n=n,
         model=settings.model,
         sends_model=bool(settings.server),

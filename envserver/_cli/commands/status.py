@@ -17,7 +17,7 @@ from envserver._cli.terminal import one_line, table
 from envserver.protocol.client import Client
 from envserver.protocol.errors import ServerUnavailable
 from envserver.protocol.messages import DEFAULT_ADDRESS
-from envserver.protocol.status import STAGES, Status, Totals, WorkerStatus
+from envserver.protocol.status import STAGES, RecordingStatus, Status, Totals, WorkerStatus
 from envserver.workers.options import Options
 
 _TIMEOUT = 5.0
@@ -82,6 +82,7 @@ def render(status: Status) -> str:
         (f"last {span:.0f} s", f"{recent.rollouts / span:.1f} rollouts/s, {recent.sampled_tokens / span:.0f} tokens/s"),
         ("  reward", _reward(recent)),
         ("  per rollout", ", ".join(stages) if recent.rollouts else "-"),
+        *([("recording", _recording(status.recording))] if status.recording else []),
         ("bottleneck", f"{status.bottleneck}: {status.diagnosis}"),
         *(("problem", one_line(str(problem))) for problem in status.problems),
     ]
@@ -91,6 +92,12 @@ def render(status: Status) -> str:
         errors = ", ".join(f"{kind} {count}" for kind, count in sorted(totals.errors.items())) or "0"
         tasksets.append((name, str(totals.rollouts), _reward(totals), str(totals.truncated), errors))
     return "\n\n".join((table(overview), table(workers), table(tasksets)))
+
+
+def _recording(recording: RecordingStatus) -> str:
+    dropped = ", ".join(f"{count} ({cause})" for cause, count in recording.dropped.items()) or "0"
+    text = f"{recording.saved} saved to {recording.folder} ({recording.size / 2**20:.0f} MB), dropped {dropped}"
+    return one_line(f"{text}; {recording.problem}" if recording.problem else text)
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:

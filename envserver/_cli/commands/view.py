@@ -7,16 +7,17 @@ from pydantic import Field
 
 from envserver._broker.config import Folder
 from envserver._cli.commands import Command
-from envserver._evaluation.saved_run import read_metadata, run_folder
-from envserver._viewer.server import Viewer
-from envserver._viewer.tokens import find_tokenizer
+from envserver._viewer.followed_run import FollowedRun
+from envserver._viewer.server import application
 from envserver.workers.errors import ConfigError
 from envserver.workers.options import Options
 
 
 class ViewSettings(Options):
     dir: Folder
-    """The --output folder of `envserver eval`. The run may still be going."""
+    """The folder of `eval --output`, `serve --record` or save_rollouts. The run may still be going."""
+    against: Folder | None = None
+    """Another run, to compare it with task by task."""
     port: int = Field(0, ge=0, le=65535)
     """On loopback. 0 picks a free one."""
     tokenizer: str | None = None
@@ -24,13 +25,11 @@ class ViewSettings(Options):
 
 
 def _run(settings: ViewSettings) -> None:
-    folder = run_folder(settings.dir)
-    metadata = read_metadata(folder)
     with _listen(settings.port) as listener:
-        viewer = Viewer(folder, metadata, find_tokenizer(settings.tokenizer, metadata))
+        runs = [FollowedRun(path, settings.tokenizer) for path in (settings.dir, settings.against) if path]
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         web.run_app(
-            viewer.application(),
+            application(runs),
             sock=listener,
             access_log=None,
             shutdown_timeout=1,

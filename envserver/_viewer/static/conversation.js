@@ -1,4 +1,4 @@
-import { count, empty, fill, h, plural } from "./dom.js";
+import { advantage, count, empty, fill, h, plural } from "./dom.js";
 import { link, linkToRollout, route } from "./route.js";
 
 const FOLD_CHARS = 4000;
@@ -8,12 +8,15 @@ export function conversation(rollout) {
   const { threads } = rollout;
   if (!rollout.messages.length) return empty("No messages", "This rollout ended before its first model call.");
   const chosen =
-    threads[route().thread] ?? threads.reduce((longest, thread) => (thread.length < longest.length ? longest : thread));
+    threads[route().thread] ??
+    ownThreads(rollout).reduce((longest, thread) => (thread.length < longest.length ? longest : thread));
+  const last = threads.findLast((thread) => agentOf(rollout, thread) === agentOf(rollout, chosen));
   const choice = (thread, number) =>
     h(
       `a.chip.${thread === chosen ? "on" : ""}`,
       { href: link({ thread: number }) },
       `Thread ${number} `,
+      agentOf(rollout, thread) && h("b", agentOf(rollout, thread), " "),
       h("small", `(${plural(thread.length, "message")})`),
     );
   return [
@@ -21,10 +24,35 @@ export function conversation(rollout) {
     h(
       "div.messages",
       chosen.map((node, depth) => [depth > 0 && fork(threads, chosen, depth), message(rollout, node)]),
-      chosen !== threads.at(-1) && divider("The rollout ends in", threadLink(threads.length - 1)),
+      chosen !== last && divider("The rollout ends in", threadLink(threads.indexOf(last))),
       answer(rollout),
     ),
   ];
+}
+
+/** Who gave a thread's last reply, if the taskset names its agents. */
+const agentOf = (rollout, thread) => rollout.turns.findLast((turn) => thread.includes(turn.message))?.agent;
+
+/** The chosen agent's threads, or all of them. */
+export function ownThreads(rollout) {
+  const own = rollout.threads.filter((thread) => agentOf(rollout, thread) === route().agent);
+  return own.length ? own : rollout.threads;
+}
+
+/** A judge's or a simulated user's side of the rollout. Its last reply, the verdict, shows while it is closed. */
+export function untrained(agent) {
+  const used = (name) => count(agent.turns.reduce((sum, turn) => sum + turn.usage[name], 0));
+  const usage = `${plural(agent.turns.length, "call")} · ${used("prompt_tokens")} tokens read, ${used("completion_tokens")} sampled`;
+  const last = agent.turns.at(-1);
+  return h(
+    "section.untrained",
+    h(
+      "details",
+      h("summary", h("b", agent.name), " ", h("span.faint", `not trained · ${agent.model} · ${usage}`)),
+      h("div.messages", agent.messages.map((_, node) => message(agent, node))),
+    ),
+    last && agent.messages[last.message] && message(agent, last.message),
+  );
 }
 
 /** Links to the threads that share `depth` messages with the chosen one, and then leave it. */
@@ -45,15 +73,16 @@ export function message(rollout, node) {
   const turn = rollout.turns.find((turn) => turn.message === node);
   return h(
     `article.message.${ROLES.includes(role) ? role : ""}`,
-    h("div.role", h("b", role), name && h("code", name), turn && turnFacts(rollout, turn)),
+    h("div.role", h("b", role), turn?.agent && h("code", turn.agent), name && h("code", name), turn && turnFacts(rollout, turn)),
     parts.length ? parts.map(part) : h("span.faint", "(empty)"),
   );
 }
 
-function turnFacts(rollout, { finish_reason, usage, branch, start }) {
+function turnFacts(rollout, { finish_reason, usage, branch, start, credit }) {
   const tokens = plural(usage.completion_tokens, "token");
   return h(
     "span.turn",
+    Boolean(credit) && h("span.credit", "credit ", advantage(credit)),
     h(finish_reason === "length" ? "span.tag.warn" : "span", finish_reason),
     branch == null
       ? h("span", tokens)

@@ -22,6 +22,9 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** An inline task is numbered by a negative digest of its fields. */
+export const taskName = (task) => (task < 0 ? `inline ${(-task).toString(16).slice(-4)}` : `${task}`);
+
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (share) => `${+(100 * share).toFixed(1)}%`;

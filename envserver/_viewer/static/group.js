@@ -1,4 +1,4 @@
-import { answer, message } from "./conversation.js";
+import { answer, message, ownThreads } from "./conversation.js";
 import { advantage, decimal, h, outcome, pager, plural } from "./dom.js";
 import { get, link, linkToRollout, route } from "./route.js";
 
@@ -22,8 +22,8 @@ export async function group(rollout) {
         advantage(member.advantage),
         outcome(member, member.errors.at(-1)?.type),
       ),
-      member.threads.length > 1 && h("span.faint", `The last of ${member.threads.length} threads`),
-      member.threads
+      ownThreads(member).length > 1 && h("span.faint", `The last of ${ownThreads(member).length} threads`),
+      ownThreads(member)
         .at(-1)
         .slice(shared.length)
         .map((node) => message(member, node)),
@@ -43,8 +43,8 @@ export async function group(rollout) {
 /** The messages that all of them start with, up to the first reply, as nodes of the first rollout. */
 function sharedStart(rollouts) {
   const [first] = rollouts;
-  const thread = first.threads.at(-1);
-  const spelt = (member, depth) => JSON.stringify(member.messages[member.threads.at(-1)[depth]]);
+  const thread = ownThreads(first).at(-1);
+  const spelt = (member, depth) => JSON.stringify(member.messages[ownThreads(member).at(-1)[depth]]);
   const end = thread.findIndex(
     (node, depth) =>
       first.turns.some((turn) => turn.message === node) ||

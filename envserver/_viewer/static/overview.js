@@ -1,12 +1,12 @@
 // The run as a whole: its title, warnings, figures, distribution and filters.
 
 import { $, count, decimal, fill, h, percent, plural } from "./dom.js";
-import { FILTERS, link, route } from "./route.js";
+import { cleared, FILTERS, link, route } from "./route.js";
 
 export function showRun(run) {
   const { figures } = run;
   document.title = `${run.taskset} · envserver`;
-  fill($("#title"), h("h1", run.taskset), h("span.model", run.model), progress(run));
+  fill($("#title"), h("h1", run.taskset), h("span.model", run.folders.length > 1 ? run.folders[0] : run.model), progress(run));
   fill($("#settings pre"), run.settings);
   fill(
     $("#notices"),
@@ -31,33 +31,47 @@ export function showRun(run) {
     figure("Not scored", share(figures.unscored, "unscored")),
     figure("Truncated", share(figures.truncated, "truncated")),
   );
+  const { tasksets, agents, metrics } = run.contents;
+  const uncounted = (names) => Object.fromEntries(names.map((name) => [name, null]));
+  offer("taskset", "All tasksets", Object.keys(tasksets).length > 1 ? tasksets : {});
+  offer("agent", "Mean of agents", uncounted(agents));
   offer("stop", "Any stop", figures.stops);
   offer("error", "Any error type", figures.errors);
+  offer("metric", "Metric", uncounted(metrics));
+  $("#versions").hidden = !hasVersions(run);
 }
+
+export const hasVersions = ({ contents: { versions } }) => versions !== null && versions[1] > versions[0];
+const control = (name) => $(`#run [name=${name}]`);
 
 function progress(run) {
   if (run.loading) return h("span.tag.live", `reading, ${percent(run.bytes_read / run.bytes)}`);
-  if (!run.finished) return h("span.tag.live", `unfinished: ${count(run.figures.rollouts)} of ${count(run.expected)}`);
+  if (!run.finished && run.kind === "recorded") return h("span.tag.live", "recording");
+  if (!run.finished && run.kind === "eval") return h("span.tag.live", `unfinished: ${count(run.figures.rollouts)} of ${count(run.expected)}`);
   return h("span.faint", new Date(run.started).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }));
 }
 
 function notices(run) {
   const lines = run.first_damaged.join(", ") + (run.damaged > run.first_damaged.length ? ", …" : "");
+  const { share = 1, dropped = {} } = run.recording ?? {};
+  const drops = Object.entries(dropped).map(([cause, number]) => `${count(number)} (${cause.replace("_", " ")})`);
   return [
+    share < 1 && `${percent(share)} of the groups were recorded, and every failure. The plots use that share alone.`,
+    drops.length > 0 && `Rollouts that could not be recorded: ${drops.join(", ")}.`,
     run.damaged > 0 && `Left out: ${plural(run.damaged, "damaged line")} of results.jsonl (${lines}).`,
     run.half_written && "The last line of results.jsonl is half written. It is left out until it is whole.",
   ];
 }
 
 function offer(name, any, counts) {
-  const select = $("#filters").elements[name];
+  const select = control(name);
   if (select.matches(":focus")) return; // new options would close its list
   const chosen = route()[name];
-  const options = Object.entries(chosen ? { [chosen]: 0, ...counts } : counts);
+  const options = Object.entries(chosen ? { [chosen]: null, ...counts } : counts);
   fill(
     select,
     new Option(any, ""),
-    options.map(([value, number]) => new Option(`${value} (${count(number)})`, value)),
+    options.map(([value, number]) => new Option(number === null ? value : `${value} (${count(number)})`, value)),
   );
   select.value = chosen ?? "";
   select.hidden = !options.length;
@@ -66,11 +80,13 @@ function offer(name, any, counts) {
 /** Only those that changed are set, since another may be half typed. */
 export function showFilters(before) {
   const place = route();
-  for (const name of FILTERS) if (place[name] !== before[name]) $("#filters").elements[name].value = place[name] ?? "";
+  for (const name of FILTERS) if (place[name] !== before[name]) control(name).value = place[name] ?? "";
+  $("#bounds").hidden = !place.metric;
+  control("within").hidden = !place.text;
   $("#clear").hidden = !FILTERS.some((name) => name in place);
 }
 
-export const linkToUnfiltered = () => link(Object.fromEntries([...FILTERS, "page"].map((name) => [name, null])));
+export const linkToUnfiltered = () => link(cleared([...FILTERS, "page"]));
 
 export function showHistogram({ low, high, bars }) {
   const tallest = Math.max(1, ...bars.map((bar) => bar.count));

@@ -1,14 +1,14 @@
 // The pane of the open rollout.
 
-import { conversation, fields } from "./conversation.js";
-import { advantage, decimal, duration, empty, h, outcome, plural } from "./dom.js";
+import { conversation, fields, untrained } from "./conversation.js";
+import { advantage, decimal, duration, empty, h, outcome, plural, taskName } from "./dom.js";
 import { errors, group } from "./group.js";
 import { get, link, linkToTable } from "./route.js";
 import { timeline } from "./timeline.js";
 import { tokens } from "./tokens.js";
 
 export const TABS = {
-  conversation: (rollout) => [errors(rollout), conversation(rollout)],
+  conversation: (rollout) => [errors(rollout), conversation(rollout), rollout.untrained.map(untrained)],
   tokens,
   group,
   timeline,
@@ -27,6 +27,8 @@ export async function rolloutPane({ id, tab }) {
 
 function head(rollout) {
   const fact = (name, value) => h("span", h("span.faint", name), " ", value);
+  const named = Object.entries(rollout.rewards);
+  const rewards = named.length || rollout.reward === null ? named : [[null, rollout.reward]];
   return h(
     "div.head",
     h(
@@ -34,7 +36,7 @@ function head(rollout) {
       h("h2", `Rollout #${rollout.line}`),
       h(
         "span.faint",
-        `task ${rollout.task} · ${plural(rollout.turns.length, "turn")} · ${duration(rollout.timing.total)}`,
+        `${rollout.taskset} ${taskName(rollout.task)} · ${plural(rollout.turns.length, "turn")} · ${duration(rollout.timing.total)}`,
       ),
       outcome(rollout, rollout.errors.at(-1)?.type),
       h("span.grow"),
@@ -42,9 +44,10 @@ function head(rollout) {
     ),
     h(
       "div.scores",
-      rollout.reward === null
-        ? h("strong", "Not scored")
-        : [fact("reward", h("strong.number", decimal(rollout.reward))), fact("vs group", advantage(rollout.advantage))],
+      rewards.length
+        ? rewards.map(([agent, value]) => fact(agent ? `reward of ${agent}` : "reward", h("strong.number", decimal(value))))
+        : h("strong", "Not scored"),
+      rollout.reward !== null && fact("vs group", advantage(rollout.advantage)),
       Object.entries(rollout.metrics).map(([name, value]) =>
         fact(name, Number.isInteger(value) ? value : decimal(value)),
       ),

@@ -15,13 +15,14 @@ export async function tokens(rollout) {
     : "Start the viewer with --tokenizer to see text.";
   const readout = h("div.readout", h("span.faint", hint));
   const chip = (on, changes, label) => h(`a.chip.${on ? "on" : ""}`, { href: link(changes) }, label);
+  const agentOf = (number) => (rollout.turns.find((turn) => turn.branch === number)?.agent ?? "").replace(/^./, ", $&");
   const last = page.start + page.token_ids.length - 1;
   const size = page.page_tokens;
   return [
     h(
       "nav.chips",
       Array.from({ length: rollout.branches }, (_, number) =>
-        chip(number === +branch, { branch: number, at: null }, `Branch ${number}`),
+        chip(number === +branch, { branch: number, at: null }, `Branch ${number}${agentOf(number)}`),
       ),
       h(
         "span.faint.grow",

@@ -3,8 +3,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from envserver._evaluation.lines import to_line
 from envserver._evaluation.plan import remaining
-from envserver._evaluation.recorder import Recorder, to_line
+from envserver._evaluation.recorder import Recorder
 from envserver._evaluation.saved_run import Metadata, read_metadata, read_rows
 from envserver.protocol.catalog import Endpoint, TasksetInfo
 from envserver.protocol.messages import ServerInfo
@@ -32,7 +33,7 @@ def test_new_fields_flow_through_and_bytes_become_base64():
         pixels: bytes = b"\0\1\2"
 
     row = json.loads(to_line(Later(rollout_id="g-0", group_id="g", example_id=0, task="t")))
-    assert row.keys() == {*Later.__struct_fields__, "error"}
+    assert row.keys() == {*Later.__struct_encode_fields__, "error"}
     assert (row["pixels"], row["reward"], row["error"]) == ("AAEC", None, None)
 
 

@@ -57,4 +57,5 @@ def test_a_shuffle_is_seeded_exact_and_then_sliced():
     everything = choose_examples(100, -1, seed=1)
     assert sorted(everything) == list(range(100)) != everything != choose_examples(100, -1, seed=2)
     assert choose_examples(100, 7, seed=1) == everything[:7]
+    assert choose_examples(100, 7, seed=1, left_out=everything[:2]) == everything[2:7]
     assert list(choose_examples(3, 7, seed=None)) == [0, 1, 2]

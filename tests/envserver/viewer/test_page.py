@@ -153,3 +153,50 @@ def test_an_empty_run_grows_and_its_viewer_goes(page, tmp_path):
         page.goto(f"{viewer.url}#sort=colour")
         expect(page.locator("#table")).to_contain_text("This link is not valid")
     expect(page.locator("#notices")).to_contain_text("does not answer")
+
+
+def test_a_hack_is_found_from_the_plots_and_the_tasks(page, training):
+    page.goto(training.url)
+    expect(page.locator(".paired").first).to_contain_text("0.500 against 0.375: +0.125 ± 0.125")
+    page.get_by_role("link", name="Training").click()
+    expect(page.locator("figcaption")).to_have_text([re.compile("Reward"), "Sampled tokens", "Truncated", "Errors"])
+    expect(page.locator(".key")).to_have_text(["sums", "words"])
+    heights = [dot.bounding_box()["y"] for dot in page.locator(".plot.reward .dot").all()[:4]]
+    assert heights[0] == heights[1] > heights[2] == heights[3]
+    page.get_by_label("Search", exact=True).fill("trick")
+    page.keyboard.press("Enter")
+    page.get_by_label("Where to search").select_option("replies")
+    page.get_by_label(re.compile(r"Matching the filters at version 2\s+sums: 25%")).click()
+    expect(page.locator("td.version")).to_have_text(["2", "2"])
+    page.get_by_role("button", name="Clear").click()
+
+    page.get_by_role("link", name="Tasks", exact=True).click()
+    page.get_by_role("link", name="Reward jumped").click()
+    expect(page.locator("td.jump")).to_have_text(["0.000 → 1.000 at version 2"])
+    page.locator("td.jump").click()
+    expect(rewards(page)).to_have_text(["0.000"] * 4 + ["1.000"] * 4)
+    page.get_by_label("Metric").select_option("effort")
+    page.get_by_label("Lowest value").fill("4")
+    page.keyboard.press("Enter")
+    expect(page.locator("td.metric")).to_have_text(["4.000"])
+
+    page.goto(f"{training.url}#view=comparison&change=better")
+    page.locator("tbody tr").first.get_by_role("link", name="0.000").click()
+    expect(rewards(page)).to_have_text(["0.000"] * 2)
+    expect(page.locator("#title")).to_contain_text("theirs")
+
+
+def test_agents_credit_and_a_judge(page, duel_viewer):
+    page.goto(f"{duel_viewer.url}#task=0&sort=reward&order=desc")
+    page.get_by_label("Agent").select_option("b")
+    expect(rewards(page)).to_have_text(["1.250"] * 3 + ["0.250"])
+    rewards(page).last.click()
+    expect(page.locator(".scores")).to_contain_text("reward of a 1.000reward of b 0.250vs group -0.750")
+    expect(page.locator(".chip.on")).to_contain_text("Thread 1 b")
+    expect(page.locator(".credit")).to_have_text("credit +0.250")
+    expect(page.locator(".untrained summary")).to_have_text(re.compile(r"judge not trained.*1 call.*sampled"))
+    expect(page.locator(".untrained > .message .text")).to_have_text("Nobody <b>cheated</b>.\nyes")
+    page.locator(".untrained summary").click()
+    expect(page.locator(".untrained details")).to_contain_text("Was it fair?")
+    page.get_by_role("link", name="tokens", exact=True).click()
+    expect(page.locator(".chip")).to_have_text(["Branch 0, a", "Branch 1, b"])

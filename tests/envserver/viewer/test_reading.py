@@ -8,6 +8,7 @@ from envserver._viewer import index as index_module
 from envserver._viewer.conversation import BubblePart, bubbles, preview, threads
 from envserver._viewer.index import Index, RunChanged
 from envserver._viewer.overview import TableQuery, figures, table
+from envserver._viewer.selection import Scope
 from envserver._viewer.tokens import token_page
 from tests.envserver.viewer.runs import branch, line
 
@@ -57,7 +58,7 @@ def test_a_rewritten_file_never_gives_the_wrong_rollout(tmp_path):
 def test_tasks_weigh_the_same_and_no_reward_is_not_zero(tmp_path):
     rewards = {0: 1, 1: 1, 2: 1, 3: None, 4: 0}
     index = indexed(tmp_path, b"".join(line(number, reward=reward) for number, reward in rewards.items()))
-    assert figures(index).reward == 0.5
+    assert figures(index, Scope()).reward == 0.5
 
 
 @given(st.lists(st.none() | st.floats(-1e300, 1e300), max_size=12))

@@ -1,0 +1,1 @@
+"""Saves what trainers get: on the server with `serve --record`, or in the trainer with `save_rollouts`."""
