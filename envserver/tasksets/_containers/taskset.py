@@ -110,6 +110,8 @@ class ContainerTaskset(Taskset[TaskT, ConfigT]):
                         with contextlib.suppress(NotImplementedError):
                             await self.apply_gold(task, runtime)
                         run.doubts = frozenset((await self.grade(task, rollout, runtime, state)).doubts)
+                    if run.doubts:
+                        log.info("the gold run excuses signs of tampering", task=task.info, such_as=min(run.doubts))
                 except (CommandFailed, WriteError) as error:  # raising would let a skipped test escape its 0
                     log.warning("the gold run failed, so it excuses nothing", task=task.info, error=str(error))
         return run.doubts or frozenset()

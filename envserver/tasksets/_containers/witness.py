@@ -39,7 +39,7 @@ class Witness:
     def pytest_runtest_logreport(self, report):  # type: (Any) -> None
         if self.verdict is not None:
             if report.when == "call":
-                os.write(self.verdict, b"F" if report.failed else b".")
+                os.write(self.verdict, b"." if report.passed or report.skipped else b"F")
                 os._exit(0)
             return
         if report.when == "call" or not report.passed:
@@ -71,6 +71,7 @@ class Witness:
         return said == b"F"
 
     def run_planted_test(self, session):  # type: (Any) -> None
+        import tempfile
         import unittest
 
         import pytest
@@ -78,7 +79,8 @@ class Witness:
         def test():  # type: () -> None
             unittest.TestCase("run").assertEqual(1, 2)
 
-        nowhere = os.open(os.devnull, os.O_RDWR)
+        nowhere, path = tempfile.mkstemp()  # not /dev/null, which pytest's capture cannot truncate
+        os.unlink(path)  # noqa: PTH108
         for number in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
             if number != self.verdict:
                 os.dup2(nowhere, number)
