@@ -22,6 +22,8 @@ class Outcome(Struct, array_like=True, gc=False):
     """It failed before its first model call."""
     message: str = ""
     """The start of the error's message."""
+    floored: str | None = None
+    """The type of the error, if the rollout got the floor reward for it."""
 
 
 STAGES = ("setup", "model", "harness", "finalize", "score")

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -102,6 +103,7 @@ def main() -> None:
     if not args.inside:  # in a mount namespace of its own, the small file systems go when the run does
         unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
         os.execvp("unshare", [*unshare, sys.executable, "-m", "benchmarks.chaos", *sys.argv[1:], "--inside"])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # with its clean-up
     passed = storm(args)
     if not args.no_peer:
         kill_one_peer_worker()

@@ -57,6 +57,8 @@ class Trainer:
             work()
         except Exception:
             self.failures["calls raised"] += 1
+            self._weights.loading.discard(self._model)
+            self.client.resume(model=self._model)  # so that the other trainers can finish
             raise
 
     def _examples(self) -> Iterator[int]:

@@ -30,10 +30,10 @@ def note(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome]) 
     run, completed = job.run, False
     record = worker.records[run.taskset]
     for outcome in outcomes:
-        if outcome.error is None:
+        if (error := outcome.error or outcome.floored) is None:
             completed = True
-        elif outcome.error not in _NOT_THE_WORKERS:
-            record.error = f"{outcome.error}: {outcome.message}"
+        elif error not in _NOT_THE_WORKERS:
+            record.error = f"{error}: {outcome.message}"
             state.have_failed.add(run.taskset)
             _strike(state, record, run.group)  # by group, since a broken example fails once for each of its rollouts
             return True

@@ -21,7 +21,8 @@ class ErrorWindow:
         self._is_clustered = False
 
     def add(self, outcome: Outcome, now: float) -> None:
-        error = outcome.error if outcome.error != "StaleRollout" else None  # that one the trainer asked for
+        # The trainer has asked for stale rollouts to be refused.
+        error = None if outcome.error == "StaleRollout" else outcome.error or outcome.floored
         self._errors.append(error)
         if error:
             self._messages[error], self._last_error_at = outcome.message, now
@@ -34,7 +35,7 @@ class ErrorWindow:
         if not self._is_clustered:
             return None
         [(error, _)] = counts.most_common(1)
-        return f"{counts.total()} of its last {ended} rollouts ended as errors ({error}: {self._messages[error]})"
+        return f"{counts.total()} of its last {ended} rollouts failed ({error}: {self._messages[error]})"
 
 
 class Tally:

@@ -215,6 +215,7 @@ _read_shared_spec = lru_cache(maxsize=8)(_read_spec)
 
 def _outcome(output: RolloutOutput) -> Outcome:
     timing, error = output.timing, output.error
+    fault = error or output.floored
     return Outcome(
         output.reward,
         error.type if error else None,
@@ -226,5 +227,6 @@ def _outcome(output: RolloutOutput) -> Outcome:
         timing.finalize,
         timing.score,
         error is not None and error.stage in ("setup", "run") and not output.trajectory,
-        " ".join(error.message[:_MESSAGE_CHARS].split()) if error else "",
+        " ".join(fault.message[:_MESSAGE_CHARS].split()) if fault else "",
+        output.floored.type if output.floored else None,
     )

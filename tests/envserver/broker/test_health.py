@@ -146,6 +146,16 @@ def test_a_draining_broker_leaves_a_host_error_to_the_next():
     assert not broker.sent() and broker.scheduler.drained
 
 
+def test_a_floored_rollout_counts_as_a_failure_and_is_not_run_again():
+    broker = Broker(8, 8)
+    ask_groups(broker, 16)
+    assigned = broker.sent(wire.Assign)
+    for command in sorted(assigned, key=lambda command: command.peer):
+        broker.finish(command, outcome=Outcome(0.0, floored="ScoringError") if command.peer == b"w0" else None)
+    assert len(broker.sent(wire.Result)) == 16
+    assert problems(broker) == {("worker", "w0"), ("taskset", "a")}
+
+
 def test_status_names_a_sick_replica():
     broker = Broker(1, 1)
     broker.pulse(sick_replicas={"http://b/v1": "stalled"})
