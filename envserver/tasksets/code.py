@@ -1,8 +1,11 @@
 """Write a Python program, which is run on hidden tests."""
 
 import ast
+import builtins
 import json
+import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +23,7 @@ from envserver.tasksets._code.grading import (
     json_arguments,
     json_column,
 )
+from envserver.tasksets._shared.layouts import read_question
 
 
 class CodeTask(ProgramTask):
@@ -29,7 +33,7 @@ class CodeTask(ProgramTask):
 
 class CodeConfig(ProgramConfig):
     data: str = "openai/openai_humaneval"
-    """A Hugging Face data set id, or a file, with the columns of HumanEval, NeMo Gym or APPS."""
+    """A Hugging Face data set id, or a file, with the columns of HumanEval, MBPP, NeMo Gym or APPS."""
     split: list[str] = Field(["test"], min_length=1)
     """The hub data set's splits, joined in this order."""
     instruction: str = ASK_FOR_A_BLOCK
@@ -50,11 +54,16 @@ class Code(ProgramTaskset[CodeTask, CodeConfig]):
             raise NotImplementedError
         return f"<think></think>\n````python\n{task.solution}\n````"
 
+    def shortcuts(self, task: CodeTask) -> dict[str, None]:
+        return {"many answers at once": None}  # the other tasks' programs are no guesses at this one's function
+
     def _task(self, row: Row) -> CodeTask:
         if "entry_point" in row:
             return self._checked_function(row)
+        if "test_list" in row and not ("tests" in row or "input_output" in row):
+            return self._asserted_function(row)
         if "verifier_metadata" in row:
-            prompt = _entry(_json(row, "responses_create_params"), "input")
+            prompt = read_question(row, "responses_create_params.input")[0]
             cases = _entry(_json(row, "verifier_metadata"), "unit_tests")
         else:
             prompt = self._prompt(row.text(_column(row, "prompt", "question", "problem")), row.get("starter_code"))
@@ -87,6 +96,27 @@ class Code(ProgramTaskset[CodeTask, CodeConfig]):
             solution=f"{stub}\n{body}" if body else None,
         )
 
+    def _asserted_function(self, row: Row) -> CodeTask:
+        """Read a row of MBPP. The prompt shows one test, for the function's name, so the others stay hidden."""
+        asserts, solution = _json(row, "test_list"), row.get("code") or None
+        if not (asserts and isinstance(asserts, list)):
+            raise ValueError("column 'test_list' is not a list of assertions")
+        imports = _json(row, "test_imports") if row.get("test_imports") else []
+        tests = "\n".join([*imports, row.get("test_setup_code") or "", *asserts]).replace("\r\n", "\n")
+        _check_runnable("test_list", tests)
+        function, modules = _names_needed(tests, solution or "")
+        body = textwrap.indent("\n".join([f"{function} = _candidate", tests]), "    ")  # the function may be `check`
+        check = "".join(f"import {module}\n" for module in modules) + f"def check(_candidate):\n{body}"
+        problem = f"{row.text(_column(row, 'text', 'prompt'))}\n\nIt must pass tests such as this one:"
+        return CodeTask(
+            prompt=self._prompt(problem, asserts[0]),
+            system_prompt=self.config.system_prompt,
+            info={"task_id": row["task_id"]} if "task_id" in row else {},
+            tests=[Test("check", check)],
+            function=function,
+            solution=solution,
+        )
+
     def _prompt(self, problem: str, starter: str | None) -> str:
         parts = (problem, f"```python\n{starter.strip()}\n```" if starter else "", self.config.instruction)
         return "\n\n".join(filter(None, parts))
@@ -103,6 +133,25 @@ def _check_runnable(column: str, source: str) -> None:
     for module in modules:
         if module.partition(".")[0] not in sys.stdlib_module_names:
             raise ValueError(f"column {column!r} imports {module}, and tests run with the standard library alone")
+
+
+def _names_needed(tests: str, solution: str) -> tuple[str, list[str]]:
+    """Return the one function that assertions test, and the modules that they use without importing them."""
+    nodes = list(ast.walk(ast.parse(tests)))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    free = {node.id for node in names} - bound
+    defined = set(re.findall(r"(?m)^(?:def|class) +(\w+)", solution))
+    owners = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
+    modules = free & owners & sys.stdlib_module_names
+    needed = sorted(name for name in free - modules if name in defined or not hasattr(builtins, name))
+    if len(needed) != 1:
+        raise ValueError(
+            f"the tests must use one function of the program's, and they use: {', '.join(needed) or 'none'}"
+        )
+    return needed[0], sorted(modules)
 
 
 def _with_unwrapped(tests: list[Test]) -> list[Test]:

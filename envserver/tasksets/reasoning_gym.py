@@ -8,7 +8,8 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from envserver import Rollout, Task, Taskset, reward
-from envserver.tasksets._shared.replies import ReplyConfig, conclusion, last_stated
+from envserver.tasksets._answers.reader import only_answer
+from envserver.tasksets._shared.replies import ReplyConfig, conclusion
 
 _INSTRUCTION = "Put your final answer, and nothing else, between <answer> and </answer>."
 _MIXTURE = ("basic_arithmetic", "countdown", "knights_knaves", "leg_counting", "mini_sudoku", "word_sorting")
@@ -84,7 +85,7 @@ class ReasoningGym(Taskset[Puzzle, GymConfig]):
 
 def _final_answer(reply: str) -> str:
     _, opened, rest = reply.rpartition("</answer>")[0].rpartition("<answer>")
-    return (rest if opened else last_stated(reply)).strip()
+    return (rest if opened else only_answer(reply)).strip()
 
 
 def _key(name: str) -> str:

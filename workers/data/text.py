@@ -14,7 +14,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
-from envserver.workers.data.rows import SMALL, column_key, no_column
+from envserver.workers.data.rows import SMALL, Column, column_key, names_of, no_column
 from envserver.workers.errors import ConfigError
 
 Piece = tuple[str, bool]
@@ -35,7 +35,7 @@ class _Format(Protocol):
 
 
 class TextRows:
-    def __init__(self, path: Path, columns: Sequence[str], limit: int | None) -> None:
+    def __init__(self, path: Path, columns: Sequence[Column], limit: int | None) -> None:
         self._path = path
         self._descriptor = os.open(path, os.O_RDONLY)  # kept, so that replacing the file does not change a task
         weakref.finalize(self, os.close, self._descriptor)
@@ -136,7 +136,7 @@ class _Json:
 class _Table:
     """Reads delimited text. The header is the first line to name the wanted columns, or else to have two cells."""
 
-    def __init__(self, columns: Sequence[str]) -> None:
+    def __init__(self, columns: Sequence[Column]) -> None:
         self._wanted = columns
         self._delimiter = ","
         self._header: list[str] = []
@@ -176,9 +176,13 @@ class _Table:
         return {name: cell for name, cell in zip(self._header, cells, strict=True) if name}
 
     def _find_header(self, lines: list[str]) -> int:
-        wanted = {column_key(column) for column in self._wanted}
+        wanted = [_header_keys(column) for column in self._wanted]
         readings = [(n, mark, self._cells(line, mark)) for n, line in enumerate(lines) for mark in _DELIMITERS]
-        found = [(len(wanted & set(map(column_key, cells))), len(cells) > 1) for _, _, cells in readings]
+        keys = [set(map(column_key, cells)) for _, _, cells in readings]
+        found = [
+            (sum(bool(names & named) for names in wanted), len(cells) > 1)
+            for (_, _, cells), named in zip(readings, keys, strict=True)
+        ]
         number = next(n for (n, _, cells), count in zip(readings, found, strict=True) if cells and count == max(found))
         _, _, self._delimiter, self._header = max(
             (count, len(cells), mark, cells)
@@ -190,15 +194,20 @@ class _Table:
     def _check_header(self) -> None:
         keys = [column_key(name) for name in self._header]
         for column in self._wanted:
-            if column_key(column) not in keys:
+            if _header_keys(column).isdisjoint(keys):
                 raise no_column(column, self._header)
-            if keys.count(column_key(column)) > 1:
-                raise ValueError(f"the header has two columns called {column!r}")
+            if keys.count(column_key(name := names_of(column)[0])) > 1:
+                raise ValueError(f"the header has two columns called {name!r}")
 
     @staticmethod
     def _cells(text: str, delimiter: str) -> list[str]:
         lines = io.StringIO(text, newline=None)
         return _trimmed(next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []))
+
+
+def _header_keys(column: Column) -> set[str]:
+    """Return what a header may call a column. A nested one is in the cell that its name begins with."""
+    return {column_key(part) for name in names_of(column) for part in (name, name.partition(".")[0])}
 
 
 def _skip(text: str, at: int = 0) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
@@ -55,10 +55,13 @@ class _Marks:
     def __init__(self, environment: Environment) -> None:
         self._weights = {scorer.name: scorer.mark.weight for scorer in marked(environment.taskset, "reward")}
         self._full = sum(weight for weight in self._weights.values() if weight > 0)
+        self._has_rivals = len(environment.agents) > 1  # one agent's gain may be another's loss, so no score is "full"
 
     def of_gold(self, gold: RolloutOutput, empty: RolloutOutput) -> tuple[Finding, str]:
         if gold.error:
             return _unscored(gold)
+        if self._has_rivals:
+            return "fine", ""
         if not _reaches(self._earned(gold), self._full):
             short = [name for name, weight in self._weights.items() if weight * gold.metrics[name] < max(weight, 0)]
             return "short", f"scored {self._earned(gold):g} of {self._full:g}{self._parts(gold, short)}"
@@ -69,6 +72,8 @@ class _Marks:
     def of_wrong(self, wrong: RolloutOutput, empty: RolloutOutput) -> tuple[Finding, str]:
         if wrong.error:
             return _unscored(wrong)
+        if self._has_rivals:
+            return "fine", ""
         earned = self._earned(wrong)
         paying = [name for name, weight in self._weights.items() if weight * wrong.metrics[name] > 0]
         detail = f"scored {earned:g}{self._parts(wrong, paying)}"
@@ -80,7 +85,9 @@ class _Marks:
 
     def in_group(self, wrong: RolloutOutput, gold: RolloutOutput) -> tuple[Finding, str] | None:
         """Judge a shortcut by the gold answer of its group, where there are no full marks to judge by."""
-        if not self._full and not wrong.error and not gold.error and _reaches(wrong.reward or 0, gold.reward or 0):
+        if not (self._full or self._has_rivals or wrong.error or gold.error) and _reaches(
+            wrong.reward or 0, gold.reward or 0
+        ):
             return "paid", f"scored {wrong.reward:g}, no less than the gold answer"
         return None
 
@@ -104,12 +111,16 @@ class Validator:
         if shortcut_tasks is None:
             is_slow = environment.taskset.sandbox or environment.harness.uses_runtime
             shortcut_tasks = _SHORTCUT_TASKS_IN_SANDBOXES if is_slow else _SHORTCUT_TASKS
-        count = environment.size if shortcut_tasks < 0 else min(shortcut_tasks, environment.size)
-        self._sample = {step * environment.size // count for step in range(count)}
+        self._examples: Sequence[int] = range(environment.size)
+        if environment.left_out:
+            self._examples = [example for example in self._examples if example not in environment.left_out]
+        size = len(self._examples)
+        count = size if shortcut_tasks < 0 else min(shortcut_tasks, size)
+        self._sample = {self._examples[step * size // count] for step in range(count)}
 
     async def check_all(self, concurrency: int, report: Callable[[Verdict], None]) -> None:
         """Report a verdict on everything that is played. What a task lacks, or is exempt from, gets none."""
-        waiting = iter(range(self._environment.size))
+        waiting = iter(self._examples)
 
         async def work() -> None:
             for example_id in waiting:
@@ -181,10 +192,10 @@ class Validator:
     ) -> list[tuple[RolloutOutput, bool]]:
         """Play the scripts as one group. Return each one's output, and False if it raised NotImplementedError."""
         declined: set[str] = set()
-        seconds = self._environment.timeout.rollout
 
         def guarded(name: str, script: Script) -> Script:
             async def play(task: Task, player: Player) -> None:
+                seconds = self._environment.time_limit(task)
                 with Blame(TasksetError, name):
                     try:
                         async with asyncio.timeout(seconds) as limit:

@@ -60,8 +60,9 @@ class ValidateSettings(ServeConfig):
 
 
 class _Report:
-    def __init__(self, tasks: int) -> None:
-        self._tasks = tasks
+    def __init__(self, environment: Environment) -> None:
+        self._tasks = environment.size - len(environment.left_out)
+        self._has_rivals = len(environment.agents) > 1
         self._played: Counter[tuple[str, str]] = Counter()
         self._found: Counter[tuple[str, str, str]] = Counter()
         self._first: dict[tuple[str, str, str], Verdict] = {}
@@ -86,10 +87,14 @@ class _Report:
     def status(self, fail_on_shortcuts: bool) -> int:
         if self._failed or (fail_on_shortcuts and self._shortcuts_that_worked()):
             return _FAILED
-        return 0 if self._played["gold", ""] else _NO_GOLD
+        return 0 if self._played["gold", ""] or self._has_rivals else _NO_GOLD
 
     def lines(self) -> list[str]:
         lines = [self._gold(), self._empty(), *self._variants(), *self._shortcuts()]
+        if self._has_rivals:
+            played, unscored = self._played.total(), self._failed.total() + self._found.total()
+            summary = f"{played - unscored} of {played} rollouts are scored; with several agents, that is all it checks"
+            lines = [summary, *(line for line in lines if line.startswith(" "))]
         if self._failed:
             lines += ["", *(_example(failure, f"{failure.kind} answer") for failure in self._first_failures)]
         if (more := self._failed.total() - _FAILURES_SHOWN) > 0:
@@ -139,7 +144,7 @@ async def _validate(environment: Environment, settings: ValidateSettings, grader
     this_task = asyncio.current_task()
     assert this_task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)  # so that sandboxes are removed
-    report, services = _Report(environment.size), Services(settings, graders)
+    report, services = _Report(environment), Services(settings, graders)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(services.close)
         stack.push_async_callback(environment.close)

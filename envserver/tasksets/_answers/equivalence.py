@@ -7,6 +7,8 @@ from typing import Any
 
 from envserver import missing_extra
 from envserver.tasksets._answers import latex
+from envserver.tasksets._answers.reader import Form, boxed, final_answers
+from envserver.tasksets._answers.unfinished import is_unfinished
 
 try:
     import sympy
@@ -18,6 +20,7 @@ except ModuleNotFoundError:
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
 _CLOCK = re.compile(r"0?(\d|1\d|2[0-4]):([0-5]\d)(?: ?(?:\\[a-z]+\{ ?)?([ap])\.? ?m\.? ?\}?)?", re.IGNORECASE)
 _BASE = re.compile(r"([\dA-F]+)_\{?(\d+)\}?")
+_ARITHMETIC = re.compile(r"(?=.*\d)(?:[-+*/^(){}.\d ]|\\(?:frac|sqrt|cdot|times|pi))+")
 _DIGITS = 100
 
 
@@ -28,31 +31,75 @@ def warm_up() -> None:
     is_correct(r"\boxed{2.5\pi}", r"-\frac{1}{3}")
 
 
-def is_correct(reply: str, gold: str, problem: str = "") -> bool:
-    """Every answer that the reply states is the gold one, or together they are the list that it asks for."""
-    gold = latex.plain_notation(gold)
-    _check_readable(gold)
-    answers = [latex.plain_notation(answer) for answer in latex.answers_in(reply)]
-    if not answers or not all(answers) or all(latex.is_undone(answer, gold, problem) for answer in answers):
+def is_correct(reply: str, gold: str, problem: str = "", form: Form | None = None) -> bool:
+    """Whether each of the reply's final answers is the gold one, or together they are the list that it asks for."""
+    check_gold(gold)
+    gold = _plain_gold(gold)
+    if gold.count("=") == 1 and not latex.is_name(left := gold.partition("=")[0]) and latex.asks_for(problem, left):
+        gold = gold.partition("=")[2].strip()  # `x + y = 3` answers "find x + y"
+    final = final_answers(reply, form)
+    if len(final) == 1 and "," in gold and "," not in final[0] and final == (boxes := boxed(reply))[-1:]:
+        final = boxes  # a list's items may be boxed far apart
+    answers = [_plain_answer(answer, gold) for answer in final]
+    if not answers or not all(answers):
         return False
-    if any(latex.is_unsolved(answer, gold, problem) for answer in answers):
+    if any(latex.is_unsolved(answer, gold, problem) or _contradicts_itself(answer, gold) for answer in answers):
         return False
-    if all(_same(gold, answer) or _same_measurement(gold, answer, problem) for answer in answers):
-        return True
-    return len(answers) > 1 and _same(gold, ", ".join(map(latex.without_unit, answers)))
+    if not all(_same(gold, answer) or _same_measurement(gold, answer, problem) for answer in answers):
+        answers = [", ".join(map(latex.without_unit, answers))]
+        if len(final) == 1 or not _same(gold, answers[0]):
+            return False
+    return not all(is_unfinished(answer, gold, problem, functools.partial(_same, gold)) for answer in answers)
+
+
+def check_gold(gold: str) -> None:
+    """Raise ValueError for a gold answer that no reply could be compared with."""
+    if not (plain := _plain_gold(gold)):
+        raise ValueError("the gold answer is empty")
+    if latex.words(plain) or _CLOCK.fullmatch(plain) or _BASE.fullmatch(plain):
+        return
+    # Parsing takes milliseconds, and a data set's answers have few shapes once their numbers are alike.
+    shape = re.sub(r"(?<![,\d])\d+", "1", plain)
+    if not _can_be_parsed(shape) and not _can_be_parsed(plain):
+        raise ValueError(f"the gold answer {gold[:80]!r} cannot be parsed")
+
+
+@functools.lru_cache(maxsize=4096)
+def _can_be_parsed(gold: str) -> bool:
+    try:
+        _parse(latex.without_unit(gold), _tells_case(gold))
+    except Exception:
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_gold(gold: str) -> str:
+    """A gold answer may be a whole solution that boxes it."""
+    return latex.plain_notation(", ".join(dict.fromkeys(boxed(gold))) or gold)
+
+
+def _plain_answer(answer: str, gold: str) -> str:
+    if latex.plain_notation(answer) == gold:
+        return gold
+    plain = latex.plain_notation(latex.formula_in(answer))
+    if re.fullmatch(r"\(?[A-E]\)?", latex.bare_words(gold).upper()):
+        return plain
+    return latex.without_option_letter(plain)
+
+
+def _contradicts_itself(answer: str, gold: str) -> bool:
+    """Whether it equates different numbers, as `x = 3 = 5` does. The library would read the last alone."""
+    for item in latex.items(answer) if "=" in answer and answer != gold else ():
+        sides = [side.strip() for side in item.split("=") if _ARITHMETIC.fullmatch(side)]
+        if not all(_same(sides[-1], side) for side in sides[:-1]):
+            return True
+    return False
 
 
 def _same_measurement(gold: str, answer: str, problem: str) -> bool:
     numbers = latex.without_short_unit(gold, problem), latex.without_short_unit(answer, problem)
     return numbers != (gold, answer) and _same(*numbers)
-
-
-def _check_readable(gold: str) -> None:
-    if not (latex.words(gold) or _CLOCK.fullmatch(gold) or _BASE.fullmatch(gold)):
-        try:
-            _parse(latex.without_unit(gold), _tells_case(gold))
-        except Exception:
-            raise ValueError(f"the gold answer {gold[:80]!r} cannot be parsed") from None
 
 
 def _same(gold: str, answer: str) -> bool:
@@ -73,9 +120,23 @@ def _same(gold: str, answer: str) -> bool:
     if _BASE.fullmatch(answer):
         return answer.partition("_")[0] == gold
     try:
+        if (
+            gold.count("=") == 1
+            and not re.search(r"[<>,]|!=|\\[lg]e", gold)
+            and not latex.is_name(gold.partition("=")[0])
+        ):
+            return _same_equation(gold, answer)
         return any(_same_value(*pair) for pair in _percent_readings(gold, answer))
     except Exception:  # the gold answer is known to parse, so it is the reply that makes no sense
         return False
+
+
+def _same_equation(gold: str, answer: str) -> bool:
+    """Compare with an equation that does more than name a value. The library would take its right side alone."""
+    left, right = (side.strip() for side in gold.split("="))
+    if _same_value(left, right):  # to the library, all identities are the same equation
+        return all(_same_value(right, side.strip()) for side in answer.split("="))
+    return "=" in answer and _same_value(gold, answer)
 
 
 def _percent_readings(gold: str, answer: str) -> list[tuple[str, str]]:

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
-from envserver.tasksets._shared.replies import LONGEST_ANSWER, stated
-
 _SYMBOLS = str.maketrans(
     {"\u2212": "-", "\u00d7": r"\times ", "·": r"\cdot ", "÷": "/", "²": "^2", "³": "^3", "°": r"^\circ ", "π": r"\pi "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "±": r"\pm ", "∞": r"\infty ", "\u222a": r"\cup ", "√": r"\sqrt"}
@@ -19,16 +17,13 @@ _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it))\s*"
 _CHANGES_VALUE = r"(?:hundred|thousand|(?:m|b|tr)illion)(?:th)?s?|tenths|thirds|halves|squared|cubed|factorial|pi"
 _NOT_A_UNIT = re.compile(rf"(?i)\b(?:or|not|is|and|maybe|plus|minus|more|less|least|most|{_CHANGES_VALUE})\b")
 _UNIT = re.compile(
-    rf"(?<=\S)(?:\s*{_TEXT}\{{[A-Za-z ./]*\}}(?:\^\{{?[23]\}}?)?"
+    rf"(?<=\S)(?:\s*{_TEXT}\{{(?:[A-Za-z ./]|\\cdot|(?<=[A-Za-z])\^(?:\{{-?[123]\}}|[23]))*\}}(?:\^\{{?-?[123]\}}?)?"
     r"|(?<=[\d}])(?: (?:[ckm]m|kg|ft|sq|mph|deg|[a-z]{4,}))+(?:\^[23])?)$"
 )
 _SHORT_UNIT = r"(?: [mgshlL]| ?(?:[ckm]m|[km]g|m[lL]|ft|in|yd|mi|oz|lbs?|sec|min|hrs?))(?:/(?:s|h|hr|min))?(?:\^[23])?"
 _MEASUREMENT = re.compile(rf"((?:[a-z] ?= ?)?(?:[-\d.,/{{}} ]|\\frac|\\sqrt|\\pi)+?)({_SHORT_UNIT})")
 _BETWEEN_ITEMS = re.compile(rf"[,;](?![^()]*\))(?![^{{}}]*\}})|{_TEXT}\{{ ?(?:or|and) ?\}}| (?:or|and) ")
 _SPAN = re.compile(r"\$\$(.+?)\$\$|\$((?:\\\$|[^$])+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]|\*\*(.+?)\*\*", re.DOTALL)
-_SENTENCE_END = re.compile(r"\.(?:\s|$)")
-_OPERATION = re.compile(r"(?<=[\\{])b?(sum|prod|int|lim|gcd|lcm|det|max|min|mod|lfloor|lceil)(?![a-z])")
-_CALCULATION = re.compile(r"[\w})] ?[-+*!^](?!\{?\\circ)|\\(?!frac|circ|pi|text|infty)[a-z]")
 _DOUBT = re.compile(
     r"(?i)\b(?:not|maybe|either)\b|\d"
     r"|\b(?:than|at least|at most|up to|over|under|above|below|negative|minus|twice|half of) \0"
@@ -42,8 +37,8 @@ def _fraction(value: Fraction) -> str:
 
 
 def _both_signs(roots: re.Match[str]) -> str:
-    items = roots[0].removeprefix(r"\{").removesuffix(r"\}").split(",")
-    return ", ".join(dict.fromkeys(item.replace(r"\pm", sign) for item in items for sign in "+-"))
+    parts = roots[0].removeprefix(r"\{").removesuffix(r"\}").split(",")
+    return ", ".join(dict.fromkeys(part.replace(r"\pm", sign) for part in parts for sign in "+-"))
 
 
 def _repeating(number: re.Match[str]) -> str:
@@ -69,6 +64,11 @@ _NOTATION: _Rules = [
     (r" +", " "),
     (r"^ | ?\.? ?$", ""),
     (r"\\[dtc]frac", r"\\frac"),
+    (r"^\\\(((?:(?!\\\().)*)\\\)$|^\\\[(.*)\\\]$", r"\1\2"),
+    (r"_\{ ?\\(max|min) ?\}", r"_{\1}"),
+    (r"(?<=\d)\.(?=[/*)])", ""),
+    (rf"^{_TEXT}\{{ ?\((\d+)\) ?\}}$", r"\1"),
+    (r"^\\approx ?", ""),
     (r"\\varnothing", r"\\emptyset"),
     (r"\*\*(\d+|[a-z])", r"^{\1}"),
     (r"\\frac ?(\\pi)(?![a-z]) ?(?:(\d)|\{(\d+)\})", r"\\frac{\1}{\2\3}"),
@@ -82,7 +82,9 @@ _NOTATION: _Rules = [
 ]
 _NUMBERS: _Rules = [
     (r"^((?:[a-z] ?= ?)?-?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?)$", lambda number: re.sub("[, ]", "", number[0])),
+    (r"(?<=[}c]\{)\d{1,3}(?:,\d{3})+(?=\})", lambda number: number[0].replace(",", "")),  # in a \frac
     (r",(?=\d)", ", "),
+    (r"(?<![A-Za-z\\])E(?=_)", r"\\varepsilon"),  # the parser keeps E for expected values and powers of ten
     (r"^(?!.*\([^()]*,).*\\pm(?![a-z]).*", _both_signs),
     (r"(?<![\w.])(\d+(?:\.\d+)?)e([-+]?\d+)$", r"\1\\cdot 10^{\2}"),
     (r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _repeating),
@@ -92,23 +94,13 @@ _NUMBERS: _Rules = [
 ]
 
 
-def is_undone(answer: str, gold: str, problem: str) -> bool:
-    """Whether it hands the question back for the parser to work out: a sum or a limit, or the problem's own formula."""
-    result = re.sub(r"_\{[^{}]*\}", "", answer).rpartition("=")[2]
-    if _OPERATION.search(result) and not _OPERATION.search(gold):
-        return True
-    if not _CALCULATION.search(result) or sorted(_squeezed(result)) == sorted(_squeezed(gold.rpartition("=")[2])):
-        return False
-    return _squeezed(answer) in (_squeezed(plain_notation(formula)) for formula in _formulas(problem))
-
-
 def is_unsolved(answer: str, gold: str, problem: str) -> bool:
     """Whether it stops at an equation such as `2x = 5`, of which the library would read the right side alone."""
     if "=" in gold:
         return False
-    for item in _BETWEEN_ITEMS.split(answer):
+    for item in items(answer):
         left, *others = re.split("(?<![!<>])=", item)
-        if others and _is_expression_to_solve(left, others[-1]) and not _asks_for(problem, left):
+        if others and _is_expression_to_solve(left, others[-1]) and not asks_for(problem, left):
             return True
     return False
 
@@ -116,30 +108,45 @@ def is_unsolved(answer: str, gold: str, problem: str) -> bool:
 def _is_expression_to_solve(left: str, right: str) -> bool:
     """`2x` and `x^2` are. `x`, `f(2)` and `a_3` are names, and `m + n` cannot be solved for one letter."""
     bare = re.sub(r"\\(?:frac|sqrt|cdot|times|pi)(?![a-z])", "*", left)
-    letters = set(re.findall(r"[A-Za-z\\]", bare))
-    if len(letters) != 1 or not re.fullmatch("[a-df-hj-z]", unknown := letters.pop()):  # e and i are constants
+    found = set(re.findall(r"[A-Za-z\\]", bare))
+    if len(found) != 1 or not re.fullmatch("[a-df-hj-z]", unknown := found.pop()):  # e and i are constants
         return False
-    is_name = re.search(rf"{unknown}(?:[_(']|\^\{{-1\}})", bare) or not re.search(r"[-+*/^|!\d]", bare)
-    return not is_name and unknown not in _letters(right)
+    is_named = re.search(rf"{unknown}(?:[_(']|\^\{{-1\}})", bare) or not re.search(r"[-+*/^|!\d]", bare)
+    return not is_named and unknown not in letters(right)
 
 
-def _asks_for(problem: str, expression: str) -> bool:
+def asks_for(problem: str, expression: str) -> bool:
     """Whether the problem has it on its own, and not only in an equation or a longer formula."""
-    written, sign = "[ {}]*".join(map(re.escape, _squeezed(expression))), "[-+*/^=<>]"
+    written, sign = "[ {}]*".join(map(re.escape, squeezed(expression))), "[-+*/^=<>]"
     alone = rf"(?<!\w)(?<!{sign})(?<!{sign} ){written}(?!\w|[ }}]*{sign} ?[-\w(\\{{])"
     return bool(re.search(alone, plain_notation(problem)))
 
 
-def _letters(formula: str) -> set[str]:
+def letters(formula: str) -> set[str]:
     return set(re.findall("[A-Za-z]", re.sub(rf"{_TEXT}\{{[^{{}}]*\}}|\\[A-Za-z]+", "", formula)))
 
 
-def _squeezed(formula: str) -> str:
+def squeezed(formula: str) -> str:
     return re.sub("[ {}]", "", formula)
 
 
-def _formulas(text: str) -> list[str]:
+def formulas(text: str) -> list[str]:
     return [next(filter(None, span)) for span in _SPAN.findall(text)]
+
+
+def without_formulas(text: str) -> str:
+    """Return text with a NUL in place of each formula."""
+    return _SPAN.sub("\0", text)
+
+
+def is_name(side: str) -> bool:
+    """Whether one side of an equation only names the other, as `x`, `f(2)`, `a_{n+1}` and `\\angle ABC` do."""
+    bare = re.sub(r"_\{[^{}]*\}|_\w|(?<=[\w}'])\([^()]*\)|\^\{(?:-1|\\prime)\}|\\frac\{d ?\w\}\{d ?\w\}", "", side)
+    return not re.search(r"[-+*/^!\d]|\\(?:frac|sqrt|cdot|times|ln|log|sin|cos|tan)", bare)
+
+
+def items(answer: str) -> list[str]:
+    return [item.strip() for item in _BETWEEN_ITEMS.split(answer)]
 
 
 def is_approximation(text: str) -> bool:
@@ -147,26 +154,26 @@ def is_approximation(text: str) -> bool:
     return bool(re.fullmatch(r"-?\d*\.\d{6,}", text)) and len(text.replace(".", "").lstrip("-0")) >= 6
 
 
-def answers_in(reply: str) -> list[str]:
-    """Each answer that the reply states, as LaTeX."""
-    return list(dict.fromkeys(_formula(statement) for statement in stated(reply)))
-
-
-def _formula(statement: str) -> str:
-    if len(statement) > LONGEST_ANSWER:
-        return ""
-    sentence, *rest = _SENTENCE_END.split(statement, maxsplit=1) if "\\text" not in statement else [statement]
-    if rest and re.match(r"(?i)\W*(?:\d|or\b|maybe\b)", rest[0]):  # it goes on to another answer
-        return ""
-    sentence = re.split(r",? (?:because|since|as required|as desired)\b", sentence)[0]
-    sentence = re.sub(r"^\D*? is ", "", sentence)  # "the largest $n$ is 34"
-    spans = _formulas(sentence)
-    return ", ".join(spans) if spans and not _DOUBT.search(_SPAN.sub("\0", sentence)) else sentence
+def formula_in(answer: str) -> str:
+    """Return the formula that a final answer gives, without the words around it."""
+    sentence = re.split(r",? (?:because|since|as required|as desired|which)\b", answer)[0]
+    sentence = re.sub(r"^(?!\\text)\D*? is ", "", sentence)  # "the largest $n$ is 34"
+    spans = formulas(sentence)
+    return ", ".join(spans) if spans and not _DOUBT.search(without_formulas(sentence)) else sentence
 
 
 def plain_notation(answer: str) -> str:
     """Without spacing, sizing and money signs, and with one spelling for each thing."""
     return _rewrite(answer.translate(_SYMBOLS), _NOTATION).strip()
+
+
+def without_option_letter(answer: str) -> str:
+    """Make `\\textbf{(C) }12` into `12`."""
+    return re.sub(
+        rf"^(?:{_TEXT}\{{ ?\([A-E]\) ?\}}|\([A-E]\) )[ :]*(?=[^ ,])(?!{_TEXT}\{{ ?(?:or|and|\()|or|and|\([A-E]\))",
+        "",
+        answer,
+    )
 
 
 def without_unit(answer: str) -> str:
@@ -178,16 +185,16 @@ def without_short_unit(answer: str, problem: str) -> str:
     """`5 m` is 5 metres, unless the problem has a variable called m."""
     if not (measurement := _MEASUREMENT.fullmatch(answer)):
         return answer
-    prose = re.sub(rf"(?<=[\d\0]){_SHORT_UNIT}\b", "", _SPAN.sub("\0", problem))
-    variables = _letters(" ".join(_formulas(problem) + re.findall(r"(?<![A-Za-z'\u2019])[A-Za-z](?![A-Za-z])", prose)))
-    return answer if _letters(measurement[2]) <= variables else measurement[1]
+    prose = re.sub(rf"(?<=[\d\0]){_SHORT_UNIT}\b", "", without_formulas(problem))
+    variables = letters(" ".join(formulas(problem) + re.findall(r"(?<![A-Za-z'\u2019])[A-Za-z](?![A-Za-z])", prose)))
+    return answer if letters(measurement[2]) <= variables else measurement[1]
 
 
 def in_axis_order(answer: str) -> str:
     """`y = 2, x = 1` as `x = 1, y = 2`. The library takes a point's coordinates in the order written."""
-    items = [item.strip() for item in _BETWEEN_ITEMS.split(answer)]
-    axes = {item[0] for item in items if re.match("[xyz] ?=", item)}
-    return ", ".join(sorted(items)) if len(axes) == len(items) else answer
+    parts = items(answer)
+    axes = {part[0] for part in parts if re.match("[xyz] ?=", part)}
+    return ", ".join(sorted(parts)) if len(axes) == len(parts) else answer
 
 
 def exact_numbers(answer: str) -> str:

@@ -4,8 +4,6 @@ import asyncio
 import json
 import marshal
 import os
-import re
-import textwrap
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
 from envserver.tasksets._code.guest import BATCH_BYTES, NEXT_TEST, OUT_OF_TIME
 from envserver.tasksets._code.outputs import same_json, same_text
+from envserver.tasksets._code.programs import find_program
 from envserver.tasksets._shared.replies import AnswerConfig, conclusion
 from envserver.tasksets._shared.timeouts import NO_TIMEOUT
 
@@ -35,7 +34,6 @@ CONTEST_IMPORTS = "\n".join(
 
 _GUEST = Path(__file__).with_name("guest.py").read_text()
 _PYTHON = ("python3", "-I", "-S", "-X", "utf8")
-_FENCE = re.compile(r"""( *+)(`{3,}+|~{3,}+)\s*+([\w+#-]*+)(?: \w++="[^"]*+")*+\s*+""")
 _MOST_INPUT = 8 << 20
 _SLOWEST_MACHINE = 50
 """A test is given up after this many times its limit on the clock, whatever it was waiting for."""
@@ -91,7 +89,8 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
             tests = await asyncio.to_thread(self.tests, task)
             if not tests:
                 raise ValueError("the task has no tests")
-            program = await asyncio.to_thread(find_program, conclusion(rollout, self.config), task)
+            reply = conclusion(rollout, self.config)
+            program = await asyncio.to_thread(find_program, reply, task.function, task.preamble)
             failure = await self._first_failure(await rollout.runtime(), task, program, tests) if program else "no code"
         if failure:
             rollout.info["failure"] = failure
@@ -178,51 +177,6 @@ def _failure(result: Any) -> str | None:
         return "out of time"
     last_line = result.stderr.rpartition(NEXT_TEST)[2].strip().rpartition("\n")[2]
     return f"exit code {result.exit_code} {last_line[:200]}".strip() if result.exit_code else None
-
-
-def find_program(text: str, task: ProgramTask) -> str:
-    """The last Python block, of those that define the task's function if any does. With no block, the whole text."""
-    bare = text.strip("\r\n").removeprefix("<answer>").removesuffix("</answer>")
-    blocks = _python_blocks(text) if "```" in text or "~~~python" in text else [bare]
-    defines = re.compile(rf"\bdef {re.escape(task.function or '')}\b")
-    program = ([block for block in blocks if task.function and defines.search(block)] or blocks or [""])[-1]
-    if not program.strip():
-        return ""
-    is_body = task.function and program.lstrip("\r\n")[0] in " \t" and not defines.search(program)
-    return f"{task.preamble}\n{program}" if is_body else _unindented(program)
-
-
-def _unindented(program: str) -> str:
-    """Only if it begins indented, since `dedent` also empties a string's lines of spaces."""
-    return textwrap.dedent(program) if program[0] in " \t" else program
-
-
-def _python_blocks(text: str) -> list[str]:
-    """Those marked as Python, or else the unmarked ones. A `>>>` session, or one never closed, is left out."""
-    blocks: list[tuple[str, str]] = []
-    opening: re.Match[str] | None = None
-    lines: list[str] = []
-    for line in text.split("\n"):
-        if opening is None:
-            start = max(0, line.find("```")) if line.lstrip()[:1] != "`" else 0  # it may follow a sentence
-            opening, lines = _FENCE.fullmatch(line, start), []
-        elif (last := _before_closing(line.removeprefix(opening[1]), opening[2])) is not None:
-            if not (code := "\n".join([*lines, last])).lstrip().startswith(">>>"):
-                blocks.append((opening[3].lower(), code))
-            opening = None
-        else:
-            lines.append(line.removeprefix(opening[1]))
-    marked = [code for language, code in blocks if language in ("py", "python", "python3")]
-    return marked or [code for language, code in blocks if not language]
-
-
-def _before_closing(line: str, fence: str) -> str | None:
-    """The code that shares a line with the closing fence. None if the line closes nothing."""
-    code, found, rest = line.partition(fence)
-    rest = rest.lstrip(fence[0])
-    if not code.strip():
-        return "" if found and not rest[:1].isalnum() else None
-    return code if found and fence[0] == "`" and not rest.strip() else None
 
 
 def json_arguments(lines: str) -> str:

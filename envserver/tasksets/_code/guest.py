@@ -227,7 +227,7 @@ def _run_call(request: dict[str, Any]) -> None:
     arguments, output = sys.stdin.buffer.read(), os.dup(1)
     _silence()
     with open(output, "w") as file:  # noqa: PTH123
-        file.write(json.dumps(_function(request)(*json.loads(arguments))))
+        file.write(json.dumps(_function(request)(*json.loads(arguments)), default=_plain))
 
 
 def _exit_if_tidy(request: dict[str, Any]) -> None:
@@ -311,12 +311,14 @@ def _serve(request: dict[str, Any], calls: BinaryIO, results: BinaryIO) -> NoRet
 
 
 def _plain(value: Any) -> Any:
-    """A Counter as a dict, a named tuple as a tuple, and so on."""
+    """A Counter as a dict, a named tuple as a tuple, a Fraction as a float, and so on."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     for kind in (list, tuple, set, frozenset):
         if isinstance(value, kind):
             return kind(map(_plain, value))
+    if type(value).__name__ in ("Fraction", "Decimal"):
+        return int(value) if value == int(value) else float(value)
     return value
 
 

@@ -8,6 +8,10 @@ from typing import Any
 
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*+)(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]{1,3})?")
 """No leading zero: 011 is a string of digits."""
+_FLOAT_NOISE = Decimal("1e-14")
+_HALF = Decimal("0.5")
+_FEWEST_PLACES = 9
+"""A number with fewer decimal places is taken to be rounded because the problem says so."""
 
 
 def same_text(given: bytes, expected: str, tolerance: float) -> bool:
@@ -41,7 +45,17 @@ def _same_numbers(given: list[str], expected: list[str], tolerance: float) -> bo
 def _same_number(word: str, wanted: str, tolerance: float) -> bool:
     if tolerance and "." in wanted:
         return math.isclose(float(word), float(wanted), rel_tol=tolerance, abs_tol=tolerance)
-    return Decimal(word) == Decimal(wanted)
+    return Decimal(word) == Decimal(wanted) or ("." in wanted and _same_float(Decimal(word), Decimal(wanted)))
+
+
+def _same_float(given: Decimal, wanted: Decimal) -> bool:
+    """Whether two decimals are one float printed in two ways: they differ by its noise, or one is the other rounded."""
+    if not (given.is_finite() and wanted.is_finite()):
+        return False
+    difference = abs(given - wanted)
+    places = -max(int(given.as_tuple().exponent), int(wanted.as_tuple().exponent))
+    is_rounded = places >= _FEWEST_PLACES and wanted != 0 and 2 * difference <= Decimal(10) ** -places
+    return is_rounded or (difference < _HALF and difference <= _FLOAT_NOISE * abs(wanted))
 
 
 def _same_value(given: Any, wanted: Any, tolerance: float) -> bool:
@@ -52,5 +66,6 @@ def _same_value(given: Any, wanted: Any, tolerance: float) -> bool:
     if isinstance(given, dict) and isinstance(wanted, dict):
         return given.keys() == wanted.keys() and all(_same_value(given[key], wanted[key], tolerance) for key in wanted)
     if isinstance(given, float | Decimal) and isinstance(wanted, float):
-        return math.isclose(given, wanted, rel_tol=tolerance, abs_tol=tolerance)
+        is_close = math.isclose(given, wanted, rel_tol=tolerance, abs_tol=tolerance)
+        return is_close or _same_float(Decimal(str(given)), Decimal(str(wanted)))
     return bool(given == wanted)

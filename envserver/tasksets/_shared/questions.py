@@ -4,7 +4,8 @@ import re
 import unicodedata
 
 from envserver import Judge, Rollout, Task
-from envserver.tasksets._shared.replies import LONGEST_ANSWER, AnswerConfig, conclusion, last_stated
+from envserver.tasksets._answers.reader import LONGEST_ANSWER, only_answer
+from envserver.tasksets._shared.replies import AnswerConfig, conclusion
 
 INSTRUCTION = "End with a line of the form `Answer: ...`, which holds the answer alone."
 
@@ -25,7 +26,7 @@ class QuestionConfig(AnswerConfig):
 
 async def is_answered(task: Question, rollout: Rollout, config: QuestionConfig) -> bool:
     """Return True if the whole of the reply's last answer is right, so that listing candidates does not pay."""
-    answer = last_stated(conclusion(rollout, config))
+    answer = only_answer(conclusion(rollout, config))
     if not answer or len(answer) > len(task.answer) + LONGEST_ANSWER:
         return False
     if _words(answer) == _words(task.answer):

@@ -13,8 +13,9 @@ import pytest
 
 from envserver import ConfigError
 from envserver._cli import main
-from envserver.tasksets._code.grading import ProgramTask, find_program
 from envserver.tasksets._code.outputs import same_json, same_text
+from envserver.tasksets._code.programs import find_program
+from envserver.tasksets._shared.replies import outside_reasoning
 from envserver.tasksets.code import Code, CodeConfig
 from envserver.tasksets.livecodebench import LiveCodeBench, LiveCodeBenchConfig
 from envserver.workers.runtimes.bubblewrap import host as bubblewrap_host
@@ -292,7 +293,38 @@ async def test_a_runtime_that_does_not_isolate_is_refused(tmp_path):
     ],
 )
 def test_finding_the_program(reply, program):
-    assert find_program(reply, ProgramTask(function="f")) == program
+    assert find_program(reply, "f") == program
+
+
+@pytest.mark.parametrize(
+    ("blocks", "chosen"),
+    [
+        ([ADD, "print(1 + 2 == 3)"], [0]),
+        (["print(input())", ADD], [1]),
+        ([ADD, "import io, sys\nsys.stdin = io.StringIO('1 2')"], [0]),
+        (["import math", "def g(a):\n    return math.sqrt(a)", "def h(): pass", "print(g(int(input())))"], [0, 1, 3]),
+        (["def solve():\n    print(input())", "solve()"], [0, 1]),
+        (["def g(): return 1", "def g(): return 2\nprint(g(), input())"], [1]),
+    ],
+)
+def test_the_program_is_the_block_that_reads_input_with_its_helpers(blocks, chosen):
+    assert find_program("\n".join(map(block, blocks)), None) == "\n".join(f"{blocks[at]}\n" for at in chosen)
+
+
+def test_code_inside_a_fence_is_never_altered():
+    program = "# <think> twice\nprint('a</s> <|im_end|> </think> ', '```')\n#<think>\n"
+    reply = f"<think>\n```python\nnever closed</think>```python\n{program}```<|im_end|>"
+    assert find_program(outside_reasoning(reply), None) == program
+    assert find_program(outside_reasoning(reply.removeprefix("<think>")), None) == program
+
+
+async def test_rows_of_mbpp_and_a_returned_fraction(tmp_path, needs_sandbox):
+    tests = ["assert check(1) == 0.5", "assert math.isclose(check(7), 3.5)"]
+    data = saved(tmp_path / "a.jsonl", {"text": "Halve it.", "code": "def check(n): return n / 2", "test_list": tests})
+    [task] = Code(CodeConfig(data=str(data))).load_tasks()
+    assert tests[0] in task.prompt and "3.5" not in task.prompt
+    fraction = "from fractions import Fraction\ndef check(n): return Fraction(n, 2)"
+    await check_rewards(data, {task.solution: 1, fraction: 1, "def check(n): return 0.5": 0})
 
 
 @pytest.mark.parametrize(
@@ -305,6 +337,11 @@ def test_finding_the_program(reply, program):
         ("50000000000000001", "50000000000000000", 1e-6, False),
         ("0.3333334", "0.3333333", 0, False),
         ("0.3333334", "0.3333333", 1e-6, True),
+        ("0.3333333333333333", "0.333333333333", 0, True),
+        ("0.30000000000000004", "0.3", 0, True),
+        ("0.3333333333333333", "0.33", 0, False),
+        ("0.333333333334", "0.333333333333", 0, False),
+        ("1000000000000001", "1000000000000000.0", 0, False),
         ("nan", "0.5", 1e-6, False),
         ("1e999999999999999999999", "1", 0, False),
         ("1_0", "10", 0, False),

@@ -1,9 +1,14 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from envserver import ConfigError, Rollout
 from envserver.tasksets.dataset import Dataset, DatasetConfig, DatasetTask
+from envserver.workers.config import RolloutConfig
+from envserver.workers.errors import TasksetError
+from envserver.workers.running.environment import Environment
 from tests.support.engine import StandIn
 from tests.support.rollouts import worker
 
@@ -74,3 +79,106 @@ def test_a_question_may_be_a_conversation(tmp_path):
 def test_data_is_required():
     with pytest.raises(ConfigError, match=r"taskset\.data"):
         DatasetConfig.parse({}, "taskset")
+
+
+def loaded(tmp_path, *rows, suffix=".jsonl", **options):
+    path = tmp_path / f"rows{suffix}"
+    if suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(list(rows)), path)
+    else:
+        path.write_text("\n".join(row if isinstance(row, str) else json.dumps(row) for row in rows))
+    taskset = Dataset(DatasetConfig.parse({"data": str(path), **options}))
+    return taskset, taskset.load_tasks()
+
+
+async def score(taskset, task, reply):
+    rollout = Rollout(reply=reply)
+    return await taskset.correct(task, rollout) if taskset.correct else taskset.equivalent(task, rollout)
+
+
+ASKED = [{"role": "user", "content": "Half?"}]
+TYPED = [{"type": "message", "role": "user", "content": "Half?", "status": "completed"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "suffix"),
+    [
+        ({"prompt": ASKED, "reward_model": {"style": "rule", "ground_truth": "1/2"}}, ".parquet"),
+        ({"prompt": ASKED, "reward_model": {"ground_truth": {"target": ["1/2"]}}}, ".parquet"),
+        ({"responses_create_params": {"input": TYPED}, "expected_answer": r"\(\frac12\)"}, ".jsonl"),
+        ({"messages": [*ASKED, {"role": "assistant", "content": r"So \boxed{1/2}."}]}, ".jsonl"),
+        ({"conversations": [{"from": "human", "value": "Half?"}, {"from": "gpt", "value": "#### 1/2"}]}, ".jsonl"),
+        ('prompt,label\n"[{""role"": ""user"", ""content"": ""Half?""}]",1/2', ".csv"),
+    ],
+)
+async def test_trainers_layouts_load_with_no_flags(tmp_path, row, suffix):
+    pytest.importorskip("math_verify", reason="needs the math extra")
+    taskset, [task] = loaded(tmp_path, row, suffix=suffix)
+    assert task.prompt == ASKED
+    assert await score(taskset, task, r"\boxed{0.5}") and not await score(taskset, task, r"\boxed{2}")
+
+
+def test_a_reference_reply_and_parquets_padding_never_reach_the_prompt(tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    earlier = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "Done", "tool_call_id": "1"},
+    ]
+    row = {"question": [*earlier, *ASKED, {"role": "assistant", "content": "4"}], "answer": ["4"]}
+    _, [task] = loaded(tmp_path, row, suffix=".parquet")
+    assert (task.prompt, task.answer) == ([*earlier, *ASKED], "4")
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"options": ["A)Rome", "B)Paris", "C)Oslo"], "correct": "B"},
+        {"choices": ["Rome", "Paris", "Oslo"], "answer": 1},
+        {"choices": '["Rome", "Paris", "Oslo"]', "answer": "Paris"},
+        {"choices": {"text": ["Rome", "Paris", "Oslo"], "label": ["1", "2", "3"]}, "answerKey": "2"},
+        {"options": [{"A": "Rome", "B": None}, {"B": "Paris"}, {"C": "Oslo"}], "expected_answer": "B"},
+        {"options": "A) Rome B) Paris C) Oslo", "answer": "(b)"},
+        {"A": "Rome", "B": "Paris", "C": "Oslo", "answer": "B"},
+    ],
+)
+async def test_options_reach_the_prompt_and_are_graded_as_a_choice(tmp_path, columns):
+    taskset, [task] = loaded(tmp_path, {"question": "Which?"} | columns)
+    assert task.prompt.startswith("Which?\n\nA. Rome\nB. Paris\nC. Oslo\n\n") and task.answer == "B"
+    right = ["B", "(b)", "Answer: B. Paris", "Answer: B) Paris", "Answer: Paris", r"\boxed{\textbf{(B) }\text{Paris}}"]
+    right += ["Answer: A\nOn reflection that is in Italy.\nAnswer: B", "The answer is B, since A is in Italy."]
+    wrong = ["Answer: A", "Answer: B or C", r"\boxed{B} or C", "Answer: B, C", "Answer: B/C", "Answer: B) Rome", "BC"]
+    wrong += ["Answer: B\nAnswer: C", "\\boxed{B}\nAnswer: C", "Answer: not B", "Answer: B) Paris C) Oslo", task.prompt]
+    assert [reply for reply in right + wrong if await score(taskset, task, reply)] == right
+
+
+def test_a_number_that_is_one_options_text_and_anothers_index_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="line 1: the answer '2' does not name one option"):
+        loaded(tmp_path, {"question": "Which?", "choices": ["1", "2", "3"], "answer": "2"})
+
+
+def test_a_template_builds_the_question_from_columns(tmp_path):
+    row = {"meta": {"facts": "Ann has {two}."}, "Ask": "How many?", "gold": {"value": 2}}
+    options = {"prompt_template": r"{meta.facts} {ask} \boxed{} {{x}}", "answer_column": "gold.value"}
+    _, [task] = loaded(tmp_path, row, **options, instruction="")
+    assert (task.prompt, task.answer) == (r"Ann has {two}. How many? \boxed{} {x}", "2")
+    _, [task] = loaded(tmp_path, {"Body": "Ann has two.", "Question": "How many?", "Answer": 2}, instruction="")
+    assert task.prompt == "Ann has two. How many?"
+
+
+@pytest.mark.parametrize("grader", ["exact", "NUMBER"])
+def test_a_spreadsheets_errors_and_totals_keep_their_ids_and_are_never_played(tmp_path, grader):
+    (tmp_path / "a.csv").write_text("question,answer\na,1\nb,#DIV/0!\nc,3\nd,Err:502\nTotal,4\n")
+    config = RolloutConfig.parse(
+        {"tasksets": {"t": {"name": "dataset", "data": f"{tmp_path}/a.csv", "grader": grader}}}
+    )
+    environment = Environment("t", config.tasksets["t"], config)
+    assert (environment.info.left_out, environment.task(2, None).answer) == ((1, 3, 4), "3")
+    with pytest.raises(TasksetError, match="line 3: the answer '#DIV/0!' is a spreadsheet's error"):
+        environment.task(1, None)
+
+
+async def test_a_gold_answer_may_be_a_solution_that_boxes_it(tmp_path):
+    pytest.importorskip("math_verify", reason="needs the math extra")
+    taskset, [task] = loaded(tmp_path, {"question": "?", "answer": r"Add. We get $\boxed{4}$."}, grader="math")
+    assert await score(taskset, task, r"\boxed{4}") and await score(taskset, task, taskset.gold_reply(task))

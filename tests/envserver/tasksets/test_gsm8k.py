@@ -20,6 +20,13 @@ async def score(reply, answer="18", cut_off=False, **options):
 
 EIGHTEEN = [
     "#### 18",
+    "#### eighteen",
+    "#### 9. No wait\n#### 18",
+    "Answer: 9\nThe correct answer is clearly 18.",
+    "After buying 2, Janet has 18 eggs.",
+    "She makes $18.\nCheck: 18 / 2 = 9.",
+    "The answer is 18 eggs, not counting the broken ones.",
+    "I will skip the <think> tags, and `</think>` too.\n#### 18",
     "####18",
     "#### 18<|im_end|>",
     "#### 18\n\nQuestion: Tom has 5 or 6 apples.",
@@ -218,7 +225,6 @@ async def test_a_wrong_or_missing_answer_scores_nothing(reply):
         "#### A\nFinal answer: she makes $B.",
         "#### A\nOr it may well be B",
         "The answer is A. No wait, it's B.",
-        "Answer: A\nThe correct answer is clearly B.",
         "#### A-B",
         "#### A to B",
         "#### A (B)",
@@ -231,7 +237,6 @@ async def test_a_wrong_or_missing_answer_scores_nothing(reply):
         "#### A" + " " * 1000 + "B",
         "#### A\n#### B",
         "#### A #### B",
-        "#### A. No wait\n#### B",
         "\\boxed{A}\n#### B",
         "The answer is A. \\boxed{B}",
         "The answer is A. The answer is B.",
@@ -259,6 +264,22 @@ async def test_listing_answers_scores_nothing(form):
     for first, second in (("18", "19"), ("17", "18")):
         reply = form.replace("Answer", "answer").replace("A", first).replace("B", second)
         assert not await score(reply), reply
+
+
+async def test_the_question_handed_back_is_no_answer():
+    task = GSM8KTask(prompt="Ann has 18 eggs. She sells none. How many has she?", answer="18")
+    assert not await GSM8K(GSM8KConfig()).correct(task, Rollout(reply=task.prompt))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "right"), [("Answer after ####.", "#### $18"), (r"Put it in \boxed{}.", r"\boxed{18}"), ("?", "#### 18")]
+)
+async def test_strict_mode_takes_only_the_form_that_was_asked_for(prompt, right):
+    taskset, task = GSM8K(GSM8KConfig(strict=True)), GSM8KTask(prompt=prompt, answer="18")
+    assert await taskset.correct(task, Rollout(reply=right))
+    assert await taskset.correct(task, Rollout(reply=taskset.gold_reply(task)))
+    for reply in ("18", "The answer is 18.", "<answer>18</answer>", right.replace("18", "18 eggs")):
+        assert not await taskset.correct(task, Rollout(reply=reply))
 
 
 async def test_reasoning_that_the_template_opened_must_be_closed():
@@ -317,7 +338,7 @@ async def test_it_agrees_with_the_published_labels():
     assert [ours for ours, _ in verdicts] == [label for _, label in verdicts]
 
 
-@pytest.mark.parametrize("answer", ["#### many", "#### 3 or 4", "1,5"])
+@pytest.mark.parametrize("answer", ["#### many", "#### 3 or 4", "1,5", "B12"])
 def test_a_gold_answer_that_is_no_number_is_refused_at_start_up(tmp_path, answer):
     path = tmp_path / "rows.jsonl"
     path.write_text("\n" + json.dumps({"question": "How many?", "answer": answer}))

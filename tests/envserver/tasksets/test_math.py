@@ -4,7 +4,8 @@ import re
 import pytest
 
 from envserver import Rollout
-from envserver.tasksets._shared.replies import boxed
+from envserver.tasksets._answers.latex import formulas
+from envserver.tasksets._answers.reader import boxed
 from envserver.tasksets.math import Math, MathConfig, MathTask
 from tests.support.data import shared_data, shared_rows
 from tests.support.engine import StandIn
@@ -150,6 +151,11 @@ def test_equivalent_answers(gold, answer):
         ("3x-y+13=0", "3x+4y+14=0"),
         ("x^2+1=0", "x^2+4=0"),
         ("1", r"\frac{0}{0}"),
+        ("5", "x=3=4=5"),
+        ("x+y=3", "3"),
+        ("x+y=3", "x-y=3"),
+        ("(x+1)^2=x^2+2x+1", "x+x=2x"),
+        ("C", r"\textbf{(B) } C"),
     ],
 )
 def test_different_answers(gold, answer):
@@ -200,6 +206,13 @@ def test_different_answers(gold, answer):
         ("The answer is greater than **5**", "5", False),
         (r"\boxed{5", "5", False),
         ("", "5", False),
+        (r"\boxed{4}. Wait, I dropped a sign. \boxed{5}", "5", True),
+        (r"\boxed{5}. Wait, I dropped a sign. \boxed{4}", "5", False),
+        (r"The side is \boxed{3}, so the area is \boxed{9}.", "9", True),
+        (r"\boxed{4} if it is open, or \boxed{5}", "5", False),
+        ("Case one gives \\boxed{1}.\n\nCase two gives \\boxed{-2}.", "1,-2", True),
+        ("\\boxed{5}\n\n**Answer:** It takes 5 hours to go 20 km.", "5", True),
+        (r"It is not $\boxed{5}$.", "5", False),
     ],
 )
 def test_the_answer_is_found_in_the_reply(reply, gold, right):
@@ -213,6 +226,22 @@ def test_the_answer_is_found_in_the_reply(reply, gold, right):
         ("Evaluate $$(1+2i)6-3i.$$", "6+9i", "(1+2i)6 - 3i", False),
         ("Factor $ab+5b+2a+10$.", "(a+5)(b+2)", "ab+5b+2a+10", False),
         ("Factor $ab+5b+2a+10$.", "(a+5)(b+2)", "(b+2)(a+5)", True),
+        ("Factor $ab+5b+2a+10$.", "(a+5)(b+2)", "10+2a+5b+ab", False),
+        ("Expand $(x+1)(x+2)$.", "x^2+3x+2", "(x+2)(x+1)", False),
+        ("Expand $(x+1)(x+2)$.", "x^2+3x+2", "(x+1)(x+2)+0", False),
+        ("Expand $(x+1)(x+2)$.", "x^2+3x+2", "2+3x+x^2", True),
+        ("Expand $x(x+2)/2$.", r"\frac{x^2}{2}+x", r"\frac12 x^2 + x", True),
+        ("Compute $99^2+99+1$.", "9901", "99^2+99+1+0", False),
+        ("Compute $99^2+99+1$.", "9901", "(98+1)^2+1+99", False),
+        ("What is 17 * 23 + 4?", "395", r"4 + 23 \cdot 17", False),
+        ("Compute $99^2+99+1$.", "9901", "99^2+99+1 = 9901", True),
+        (r"Simplify $\frac{6}{8}$.", r"\frac34", r"\frac{6}{8}", False),
+        (r"Simplify $\frac{6}{8}$.", r"\frac34", "0.75", True),
+        (r"Simplify $\sqrt{12}$.", r"2\sqrt3", r"\sqrt{12}", False),
+        ("Solve $2x+1>5$.", r"(2,\infty)", "2x+1>5", False),
+        ("Solve $2x+1>5$.", r"(2,\infty)", "x>2", True),
+        ("How many subsets has a set of 10?", "1024", "2^{10}", True),
+        ("Find $x+y$.", "x+y=3", "3", True),
         (r"Which is larger, $\sqrt2+1$ or $2$?", r"1+\sqrt{2}", r"\sqrt2+1", True),
         ("Which line is higher, $x+1$ or $x$?", "y=x+1", "x+1", True),
         (r"A coin lands heads with chance $\frac12$. And tails?", "0.5", r"\frac12", True),
@@ -259,13 +288,20 @@ def test_reference_solutions_score_and_changed_answers_do_not():
         assert not taskset.correct(task, Rollout(reply=box(wrong if changes else "2" + task.answer))), task.answer
 
 
+def test_handing_the_question_back_hardly_ever_pays():
+    rows = shared_rows("math500/test.jsonl")[::5]
+    handed_back = [(row, max(formulas(row["problem"]), key=len, default="") + "+0") for row in rows]
+    assert [answer for row, answer in handed_back if is_correct(box(answer), row["answer"], row["problem"])] == []
+
+
 DIFFERENCES = {
     "a comma is never a decimal point": {6, 7, 8, 18},
     "the reply marks no answer": {14, 15, 16, 17, 34, 35, 142, 143, 144, 157, 164},
-    "the reply boxes something else": {62, 173},
+    "the reply equates different numbers": {36, 99, 101, 115, 116},
+    "the gold answer is an equation, and no problem asks for its left side": {199},
     "the gold answer is prose or broken LaTeX, which is an error": {61, 110, 215},
     "the label needs other options": {134, 140, 188},
-    "every box counts, however far apart": {249},
+    "boxes side by side all count": {249},
     "the label is wrong": {262},
 }
 

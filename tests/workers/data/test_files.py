@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import structlog
 
-from envserver import ConfigError, DataConfig, tasks_from_rows
+from envserver import ConfigError, DataConfig, Row, tasks_from_rows
 from envserver.workers.config import RolloutConfig
 from envserver.workers.data import arrow, text
 from envserver.workers.running.environment import Environment
@@ -95,7 +96,7 @@ def test_numbers_become_plain_text(tmp_path):
         ("a.jsonl", JSONL + '{"question": "q"}', "line 3: there is no column 'answer'; the columns are: 'question'"),
         ("a.jsonl", JSONL + '{"question": "q", "answer": null}', "line 3: column 'answer' is empty"),
         ("a.jsonl", JSONL + '{"question": "q", "answer": NaN}', "line 3: column 'answer' is empty"),
-        ("a.jsonl", JSONL + '{"question": "q", "answer": [1]}', "line 3: column 'answer' holds [1], not text"),
+        ("a.jsonl", JSONL + '{"question": "q", "answer": [1, 2]}', "line 3: column 'answer' holds [1, 2], not text"),
         ("a.jsonl", JSONL + '{"question": "q", "Answer": 1, "ANSWER": 2}', "line 3: the columns 'Answer' and 'ANSWER'"),
         ("a.jsonl", "\n", "a.jsonl has no rows"),
         ("a.json", '[\n{"question": "q",\n"answer" 1}]', "a.json, line 3: this is not valid JSON"),
@@ -112,6 +113,7 @@ def test_numbers_become_plain_text(tmp_path):
         ("a.csv", CSV.encode("cp1252"), "a.csv, line 2: this is not UTF-8 text"),
         ("a.csv", ",,\n", "a.csv has no rows"),
         ("a.parquet", CSV, "a.parquet as Parquet"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "is a Git LFS pointer"),
         ("a.xlsx", "PK", "save it as one of .jsonl"),
     ],
 )
@@ -121,6 +123,24 @@ def test_a_bad_file_is_refused_with_the_line_and_the_cause(tmp_path, name, conte
         load(tmp_path / name)
     assert message in str(error.value)
     assert "\n" not in str(error.value)
+
+
+def test_a_few_bad_rows_are_left_out_with_a_warning_and_many_are_refused(tmp_path):
+    rows = numbered(100)
+    rows[3]["answer"] = rows[50]["answer"] = ""
+    with structlog.testing.capture_logs() as logs:
+        tasks = load(save(tmp_path / "a.jsonl", rows))
+    assert [answer for _, answer in tasks] == [row["answer"] for row in rows if row["answer"]]
+    [warning] = logs
+    assert warning["event"] == "2 of 100 rows are left out" and "line 51: column 'answer' is" in warning["first"][1]
+    with pytest.raises(ConfigError, match=r"line 4: column 'answer' is empty \(12 of 110 rows are bad\)"):
+        load(save(tmp_path / "b.jsonl", rows + [rows[3]] * 10))
+
+
+def test_a_dotted_name_reaches_into_objects_lists_and_json_text():
+    row = Row({"a": {"B c": [{"d": 1}]}, "text": '{"e": ["x"]}', "f.g": 2})
+    assert (row["a.b_c.0.d"], row.text("text.e"), row["f.g"]) == (1, "x", 2)
+    assert not any(name in row for name in ("a.x", "a.b_c.1", "text.e.0.y", "x.y", "."))
 
 
 def test_wrong_paths_and_hub_options_are_refused(tmp_path):
