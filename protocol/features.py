@@ -5,6 +5,7 @@ from collections.abc import Collection
 from envserver.protocol.errors import RequestError
 
 OFFERED: tuple[str, ...] = (
+    "replay",
     "code",
     "models",
 )

@@ -1,9 +1,11 @@
 """Defines `RolloutOutput`, the result that a trainer gets for each rollout, and its parts."""
 
+import operator
 import sys
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 if sys.byteorder != "little":
     raise ImportError("envserver reads little-endian token arrays in place, so it needs a little-endian machine")
@@ -74,12 +76,14 @@ def branch_leads_to(branch: Branch, prompt_ids: bytes) -> bool:
     return prompt_ids.startswith(branch._token_ids)
 
 
-def extend_branch(branch: Branch, prompt_ids: bytes, sampled_ids: bytes, logprobs: bytes) -> None:
+def extend_branch(
+    branch: Branch, prompt_ids: bytes, sampled_ids: bytes, logprobs: bytes, has_loss: bool = True
+) -> None:
     """Appends the part of `prompt_ids` that follows the branch, then the sampled tokens."""
     unseen = memoryview(prompt_ids)[len(branch._token_ids) :]
     branch._token_ids += unseen
     branch._token_ids += sampled_ids
-    branch._loss_mask += bytes(len(unseen) // 4) + b"\1" * (len(sampled_ids) // 4)
+    branch._loss_mask += bytes(len(unseen) // 4) + (b"\1" if has_loss else b"\0") * (len(sampled_ids) // 4)
     branch._logprobs += bytes(len(unseen)) + logprobs
 
 
@@ -108,6 +112,8 @@ class Turn(Struct, omit_defaults=True, gc=False):
     """The part of its agent's reward that was given for this turn."""
     after: int = 0
     """For an untrained agent: how many trained turns came before it, and one more if the rollout had ended."""
+    replayed: bool = False
+    """It was copied from an earlier rollout and not sampled, so its tokens have no loss."""
 
 
 class Transcript(Struct, omit_defaults=True):
@@ -183,6 +189,9 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     code: str = ""
     """A digest of the code that scored it: the taskset's and the harness's files, and envserver's version."""
 
+    inline_task: dict[str, Any] | None = None
+    """The task's fields, if its request carried them. It is not sent back: the client fills it in."""
+
     def __post_init__(self) -> None:
         if self.reward is not None:
             for branch in self.branches:
@@ -196,6 +205,38 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     @property
     def error(self) -> RolloutError | None:
         return self.errors[-1] if self.errors else None
+
+    def prefix(self, turns: int | None = None, *, allow_divergence: bool = False) -> "Prefix":
+        """Returns an example whose rollouts go on from this one's first `turns` turns, or from all that it has.
+
+        Those turns are replayed, with their tools. If the environment then answers differently, a rollout ends as
+        `ReplayDiverged`, unless that is allowed.
+        """
+        turns = len(self.trajectory) if turns is None else operator.index(turns)
+        if not 0 <= turns <= len(self.trajectory):
+            raise ValueError(f"turns is {turns}, and this rollout has {len(self.trajectory)}")
+        ends = {turn.branch: turn.end for turn in self.trajectory[:turns]}
+        branches = [
+            Branch(branch._token_ids[: 4 * ends[index]], routed_experts=branch.routed_experts)
+            if index in ends
+            else Branch()
+            for index, branch in enumerate(self.branches)
+        ]
+        return Prefix(
+            replace(self, branches=branches, reward=None, answer=None, info={}, state={}), turns, allow_divergence
+        )
+
+
+class Prefix(Struct, frozen=True, omit_defaults=True):
+    """The start of an earlier rollout, as an example to go on from."""
+
+    rollout: RolloutOutput
+    turns: int
+    allow_divergence: bool = False
+    replay_only: bool = False
+    """End where the earlier rollout did, and sample nothing. That scores it again."""
+    reuse_verdicts: bool = False
+    """Give a judge's recorded answer to the same question, in place of asking it."""
 
 
 def set_rewards(output: RolloutOutput, rewards: dict[str, float]) -> None:

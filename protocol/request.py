@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from envserver.protocol.output import Prefix
+
 _Finite = Annotated[float, Meta(ge=-1e6, le=1e6)]
 
 FIXED_FIELDS: dict[str, Any] = {
@@ -49,6 +51,8 @@ class RunSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
     max_staleness: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     task: dict[str, Any] | None = None
     """A task's fields, for a request that does not name one of the server's examples."""
+    prefix: Prefix | None = None
+    """The start of an earlier rollout of the same task, to be replayed first."""
 
     def __post_init__(self) -> None:
         for name, value in self.sampling.extra_body.items():

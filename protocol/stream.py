@@ -13,16 +13,16 @@ from typing import Any, NamedTuple, SupportsIndex, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from envserver.protocol import framing
+from envserver.protocol import features, framing
 from envserver.protocol import messages as wire
 from envserver.protocol.connection import Connection
 from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.ledger import Ending, Ledger
-from envserver.protocol.output import RolloutError, RolloutOutput, void
+from envserver.protocol.output import Prefix, RolloutError, RolloutOutput, void
 from envserver.protocol.policy import staleness_message
 from envserver.protocol.request import RunSpec, Sampling
 
-Example = SupportsIndex | Mapping[str, Any]
+Example = SupportsIndex | Mapping[str, Any] | Prefix
 T = TypeVar("T")
 
 _LEAST_WINDOW = 1024
@@ -65,19 +65,22 @@ class Stream:
         self._info = info
         self._connection = connection
         self._wake = wake
-        self._taskset = order.taskset if order.taskset is not None else _only_taskset(info)
+        self._taskset = next(iter(info.tasksets)) if order.taskset is None else order.taskset
+        self._is_ambiguous = order.taskset is None and len(info.tasksets) > 1
         self._spec = _spec(order)
         self._payload = _encode(self._spec)
         self._template = _template(order, self._taskset)
-        if refusal := wire.run_refusal(info, replace(self._template, inline=True)):  # all but the example's id
+        # This checks all but the example's id.
+        if not self._is_ambiguous and (refusal := wire.run_refusal(info, replace(self._template, inline=True))):
             raise refusal
         self._examples: Iterator[tuple[int, Example | Pick]] | None = enumerate(order.examples)
         self._name = os.urandom(6).hex()
         self._arrived: deque[tuple[wire.Run, Ending]] = deque()
         self._asleep = False
         self._partial: dict[str, list[tuple[int, list[RolloutOutput]]]] = {}
-        self._inline_sizes: dict[str, int] = {}
-        self._inline_bytes = 0
+        self._own_payloads: dict[str, tuple[int, dict[str, Any] | None]] = {}
+        """The size and the inline task of each open request that does not have the shared payload."""
+        self._own_bytes = 0
         self._in_flight = 0
         self._window = 0
         self._has_begun = False
@@ -146,7 +149,7 @@ class Stream:
         requests: list[tuple[wire.Run, bytes]] = []
         room = window - self.held
         try:
-            while not self._in_flight or (self._in_flight + order.n <= room and self._inline_bytes < _WINDOW_BYTES):
+            while not self._in_flight or (self._in_flight + order.n <= room and self._own_bytes < _WINDOW_BYTES):
                 requests += self._requests(*next(self._examples))
                 self._in_flight += order.n
         except StopIteration:
@@ -166,11 +169,22 @@ class Stream:
 
     def _requests(self, position: int, example: Example | Pick) -> list[tuple[wire.Run, bytes]]:
         group, payload = f"{self._name}-{position}", self._payload
-        if isinstance(example, Pick):
+        task = None
+        if isinstance(example, Prefix):
+            features.require(self._info.features, "replay", "an example from prefix()")
+            parent, task = example.rollout, example.rollout.inline_task
+            run = replace(
+                self._template, group=group, taskset=parent.task, example_id=parent.example_id, inline=task is not None
+            )
+            sent = replace(example, rollout=replace(parent, inline_task=None))
+            payload = _encode(replace(self._spec, task=task, prefix=sent))
+        elif self._is_ambiguous:
+            raise RequestError("unknown_taskset", f"say which taskset: the server has {', '.join(self._info.tasksets)}")
+        elif isinstance(example, Pick):
             run = replace(self._template, group=group, taskset=example.taskset, example_id=example.example_id)
         elif not isinstance(example, int) and isinstance(example, Mapping):
             run = replace(self._template, group=group, example_id=position, inline=True)
-            payload = _encode(replace(self._spec, task=dict(example)))
+            payload = _encode(replace(self._spec, task=(task := dict(example))))
         else:
             run = replace(self._template, group=group, example_id=example_id(example))
         if refusal := wire.run_refusal(self._info, run):
@@ -178,19 +192,21 @@ class Stream:
         taskset = self._info.tasksets[run.taskset]
         run.fingerprint, together = taskset.fingerprint, run.n == 1 or taskset.scores_groups
         runs = [run] if together else [replace(run, n=1, first=index) for index in range(run.n)]
-        if run.inline:
-            self._inline_sizes |= {f"{group}-{run.first}": len(payload) for run in runs}
-            self._inline_bytes += len(payload) * len(runs)
+        if payload is not self._payload:
+            self._own_payloads |= {f"{group}-{run.first}": (len(payload), task) for run in runs}
+            self._own_bytes += len(payload) * len(runs)
         return [(run, payload) for run in runs]
 
     def _open(self, run: wire.Run, ending: Ending) -> list[RolloutOutput]:
         self._in_flight -= run.n
-        if run.inline:
-            self._inline_bytes -= self._inline_sizes.pop(f"{run.group}-{run.first}")
+        size, task = self._own_payloads.pop(f"{run.group}-{run.first}", (0, None)) if self._own_payloads else (0, None)
+        self._own_bytes -= size
         if isinstance(ending, EnvServerError):
             self._examples, self._error = None, self._error or ending
             return []
         outputs = read_result(run, ending)
+        for output in outputs if task is not None else ():
+            output.inline_task = task
         if not self._order.whole_groups or run.n == self._order.n:
             return outputs
         members = self._partial.setdefault(run.group, [])
@@ -223,12 +239,6 @@ def read_result(run: wire.Run, result: bytes | wire.Failed) -> list[RolloutOutpu
     except RequestError as error:  # one odd rollout must not end the stream
         return run.failed_outputs(1, RolloutError("InternalError", error.message, "delivery"))
     return outputs
-
-
-def _only_taskset(info: wire.ServerInfo) -> str:
-    if len(info.tasksets) > 1:
-        raise RequestError("unknown_taskset", f"say which taskset: the server has {', '.join(info.tasksets)}")
-    return next(iter(info.tasksets))
 
 
 def example_id(example: Any) -> int:

@@ -41,6 +41,10 @@ class StaleRollout(RolloutFault):
     """The policy moved on further than the request's `max_staleness` allows."""
 
 
+class ReplayDiverged(RolloutFault):
+    """The environment did not answer a replayed turn as it did in the earlier rollout."""
+
+
 class SandboxError(RolloutFault):
     """A runtime failed to start, or to do what was asked of it."""
 

@@ -20,7 +20,7 @@ from envserver.workers.session.trace import Trace
 class _Owner:
     """Stands for the rollout, which has no taskset to show anything to."""
 
-    outcome, stop_reason, prompt = Outcome(Rollout(), 3600), None, None
+    outcome, stop_reason, prompt, replay = Outcome(Rollout(), 3600), None, None, None
 
     def show_messages(self, trace: Trace) -> None:
         pass

@@ -26,6 +26,11 @@ def name_of(cls):
     return f"{module.__name__}:Plugin"
 
 
+def _spec(fields, prefix):
+    spec = msgspec.structs.replace(msgspec.convert(fields, RunSpec), prefix=prefix)
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=RunSpec) if prefix else spec
+
+
 @contextlib.asynccontextmanager
 async def worker(taskset, url, taskset_options=None, **settings):
     """Yields `await run(example_id, n=1, sampling={...}, ...)`, which returns the outputs as a client decodes them."""
@@ -35,9 +40,9 @@ async def worker(taskset, url, taskset_options=None, **settings):
     environment = Environment("test", config.tasksets["test"], config)
     services = Services(config, Graders(environment.rubric.plain_methods, config.worker.graders))
 
-    async def run(example_id=0, n=1, **spec):
+    async def run(example_id=0, n=1, prefix=None, **spec):
         request = Run(0, "test", example_id, uuid.uuid4().hex, n)
-        outputs = await run_job(Job(request, msgspec.convert(spec, RunSpec), 1, environment, services))
+        outputs = await run_job(Job(request, _spec(spec, prefix), 1, environment, services))
         return msgspec.msgpack.decode(encode_outputs(outputs), type=list[RolloutOutput])
 
     try:

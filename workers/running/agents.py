@@ -9,12 +9,13 @@ from envserver.protocol.request import Sampling
 from envserver.workers.authoring.rollout import Answer, MessageTree, Rollout, record_of
 from envserver.workers.authoring.taskset import is_agent
 from envserver.workers.config import SideModel
-from envserver.workers.errors import HarnessError, InferenceError, provoked
+from envserver.workers.errors import HarnessError, InferenceError, ReplayDiverged, provoked
 from envserver.workers.inference.calls import Model
 from envserver.workers.options import nearest
 from envserver.workers.running.services import Services
 from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.refusals import could_be_about_text
+from envserver.workers.session.replay import Replay
 from envserver.workers.session.session import CallSettings, Session
 from envserver.workers.session.trace import Trace
 from envserver.workers.timing.time_limit import TimeLimit
@@ -22,6 +23,8 @@ from envserver.workers.timing.time_limit import TimeLimit
 
 class Agents:
     """Each agent has a trace of its own, so no agent's tokens can extend a branch of another."""
+
+    replay: Replay | None = None
 
     def __init__(
         self,
@@ -73,12 +76,16 @@ class Agents:
             trace = self.traces[name] = Trace(name, untrained_model=request.model)
         limit = TimeLimit.innermost()
         try:
+            recorded = self.replay.reply(name, messages, is_running=not self.outcome.is_over) if self.replay else None
             with self.outcome.time_limit.stopped():
-                reply = await model.generate(request, limit)
+                reply = recorded or await model.generate(request, limit)
+        except ReplayDiverged as fault:
+            self.outcome.fail(fault)
+            raise
         except InferenceError as fault:
             provoked(fault, could_be_about_text(fault))
             raise
-        trace.add_turn(trace.add_messages(messages), None, reply)
+        trace.add_turn(trace.add_messages(messages), None, reply, replayed=recorded is not None)
         trace.turns[-1].after = self._rollout.turns + self.outcome.is_over
         usage = reply.usage
         return Answer(reply.message["content"], reply.finish_reason, usage.prompt_tokens, usage.completion_tokens)

@@ -17,12 +17,13 @@ from envserver.workers.authoring.taskset import Task
 from envserver.workers.errors import HarnessError, InternalError, RolloutFault
 from envserver.workers.harnesses.episode import Episode
 from envserver.workers.running.environment import Environment
-from envserver.workers.running.outputs import SELF_CANCELLED, as_error, write_rollout, write_traces
+from envserver.workers.running.outputs import SELF_CANCELLED, as_error, write_replay, write_rollout, write_traces
 from envserver.workers.running.resources import RolloutResources
 from envserver.workers.running.scripted import Script, ScriptedModel
 from envserver.workers.running.services import Services
 from envserver.workers.scoring.rubric import Score
 from envserver.workers.serializable import to_serializable
+from envserver.workers.session.replay import Replay, check_prefix
 from envserver.workers.session.session import CallSettings
 from envserver.workers.user_code import Blame
 
@@ -46,6 +47,8 @@ async def run_job(job: Job) -> list[RolloutOutput]:
     try:
         job.environment.check_columns(job.spec.state_columns)
         task = job.environment.task(job.run.example_id, job.spec.task)
+        if job.spec.prefix:
+            check_prefix(job.spec.prefix)
     except RolloutFault as fault:
         for output in outputs:
             output.errors = [as_error(fault, "request")]
@@ -120,6 +123,8 @@ class RolloutRun:
         output.timing.total = time.perf_counter() - self._began
         output.answer = to_serializable(self._task.answer)
         write_traces(output, agents.traces.values(), [turn for turn, _ in record.turns])
+        if agents.replay:
+            write_replay(output, agents.replay.has_diverged)
         write_rollout(output, resources.rollout, self._job.spec.state_columns)
         resources.release_rollout()
         output.errors = self.errors
@@ -152,6 +157,7 @@ class RolloutRun:
         )
         self._scripted = ScriptedModel(self._script, self._task, resources.rollout) if self._script else None
         resources.add_agents(self._scripted or job.services.inference, self._settings)
+        resources.agents.replay = Replay(job.spec.prefix) if job.spec.prefix else None
         try:
             with Blame(InternalError, "envserver"):
                 try:
@@ -208,6 +214,10 @@ class RolloutRun:
                 await resources.tools.close()
             if self._scripted:
                 await self._scripted.close()
+        if (replay := resources.agents.replay) and not resources.outcome.fault:
+            replay.check_all_replayed()
+            if replay.prefix.replay_only:
+                resources.outcome.end_as(replay.prefix.rollout)
         resources.outcome.conclude()
 
     async def _run_harness(self) -> None:

@@ -50,6 +50,15 @@ def write_traces(output: RolloutOutput, traces: Iterable[Trace], turns: list[Tur
         output.metrics = {"forks": float(forks), "drifts": float(drifts)}
 
 
+def write_replay(output: RolloutOutput, has_diverged: bool) -> None:
+    """Drop the branches that hold only replayed tokens: a trainer that averages over a branch would divide by 0."""
+    kept = sorted({turn.branch for turn in output.trajectory if not turn.replayed and turn.branch is not None})
+    output.branches = [output.branches[index] for index in kept]
+    for turn in output.trajectory:
+        turn.branch = kept.index(turn.branch) if turn.branch in kept else None
+    output.metrics["diverged"] = float(has_diverged)
+
+
 def write_rollout(output: RolloutOutput, rollout: Rollout, state_columns: list[str]) -> None:
     output.is_truncated = rollout.is_truncated
     output.stop_condition = rollout.stop_condition

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 
+from envserver.protocol.output import RolloutOutput
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.errors import HarnessError, HostError, InferenceError, RolloutFault
 from envserver.workers.runtimes import host_health
@@ -71,6 +72,11 @@ class Outcome:
         if not self._rollout.turns:
             raise HarnessError(f"the harness {'ran out of time' if is_late else 'ended'} without calling the model")
         self.record_stop("timeout" if is_late else self.cut_by or "completed", truncated=is_late)
+
+    def end_as(self, earlier: RolloutOutput) -> None:
+        """End a replay as the rollout that it repeats ended, since limits and time do not apply to recorded turns."""
+        if not self.fault:
+            self._rollout.stop_condition, self._rollout.is_truncated = earlier.stop_condition, earlier.is_truncated
 
     def judge(self, fault: RolloutFault, floor_reward: float | None) -> RolloutFault | float:
         """Decide what a fault that ended the rollout comes to: itself, the host's fault behind it, or the floor."""

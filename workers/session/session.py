@@ -21,6 +21,7 @@ from envserver.workers.session.limits import could_overshoot, room
 from envserver.workers.session.main_conversation import MainConversation
 from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.refusals import could_be_about_text, is_refusal, reply_is_to_blame
+from envserver.workers.session.replay import Replay
 from envserver.workers.session.trace import Trace
 
 
@@ -52,6 +53,7 @@ class SessionOwner(Protocol):
     stop_reason: Callable[[], Awaitable[str | None]] | None
     """Returns the name of the first `@stop` method that is true."""
     prompt: str | list[Message] | None
+    replay: Replay | None
 
     def show_messages(self, trace: Trace) -> None:
         """Let the taskset see the messages that have been added to `trace`."""
@@ -122,16 +124,20 @@ class Session:
             options = (like.options or {}) | (options or {})
             request = replace(request, options=options, trained=False, api_key=like.api_key)
         try:
-            request, limited_by = await self._admit(request, node)
+            if self._owner.stop_reason and trace.turns and (reason := await self._owner.stop_reason()):
+                self._stop(reason, truncated=False)
+            recorded = self._recorded_reply(self._owner.replay, node) if self._owner.replay else None
+            request, limited_by = (request, "max_tokens") if recorded else await self._admit(request, node)
             # Code in the sandbox could call an untrained agent for ever, so that time is the policy's.
-            generation = await self._generate(request, is_charged=request.trained or untrusted)
+            generation = recorded or await self._generate(request, is_charged=request.trained or untrusted)
         except ContextOverflow:
             self._stop("context_length")
         except RolloutFault as fault:
             await self._fail(fault, request, node, untrusted)
         if self._outcome.is_over:  # it ended meanwhile, and may have been scored already
             await self._refuse()
-        self._record(request, node, generation, limited_by, not side and self._is_main(node, tools, untrusted))
+        is_main = not side and self._is_main(node, tools, untrusted)
+        self._record(request, node, generation, limited_by, is_main, replayed=recorded is not None)
         return generation
 
     async def count_tokens(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> int:
@@ -157,11 +163,15 @@ class Session:
     def _is_main(self, node: int, tools: object, untrusted: bool) -> bool:
         return not untrusted or self._main is None or self._main.includes(node, bool(tools))
 
+    def _recorded_reply(self, replay: Replay, node: int) -> Generation | None:
+        reply = replay.reply(self.trace.agent, self.trace.graph.conversation(node))
+        if reply is None and replay.prefix.replay_only:
+            self._stop(replay.ending(), truncated=False)
+        return reply
+
     async def _admit(self, request: ModelRequest, node: int) -> tuple[ModelRequest, str]:
         """Stop the rollout, or fit the request into the room left. Also return the limit that would cut it short."""
         trace, limits, outcome = self.trace, self._settings.limits, self._outcome
-        if self._owner.stop_reason and trace.turns and (reason := await self._owner.stop_reason()):
-            self._stop(reason, truncated=False)
         if self._model.renders or limits.max_input_tokens or limits.max_total_tokens:
             earlier = trace.earlier(node, request.tools) if self._model.renders else None
             with outcome.time_limit.stopped():
@@ -211,9 +221,18 @@ class Session:
         self._outcome.fail(provoked(fault) if could_be_about_text(fault) else fault)
         raise fault
 
-    def _record(self, request: ModelRequest, node: int, generation: Generation, limited_by: str, is_main: bool) -> None:
+    def _record(
+        self,
+        request: ModelRequest,
+        node: int,
+        generation: Generation,
+        limited_by: str,
+        is_main: bool,
+        *,
+        replayed: bool,
+    ) -> None:
         trace = self.trace
-        new_input = trace.add_turn(node, request.tools, generation)
+        new_input = trace.add_turn(node, request.tools, generation, replayed=replayed)
         turn = trace.turns[-1]
         if is_main:
             trace.main, trace.reply = turn.message, generation.message["content"]

@@ -74,11 +74,11 @@ class Trace:
         index = self._branch_for(node, prompt_ids, self.continued(node)[0])
         return len(prompt_ids) // 4 - (0 if index is None else len(self.branches[index]))
 
-    def add_turn(self, node: int, tools: Tools, generation: Generation) -> int:
+    def add_turn(self, node: int, tools: Tools, generation: Generation, *, replayed: bool = False) -> int:
         """Records a call whose messages end at `node`. Returns how many prompt tokens it added."""
         previous = self.continued(node)[0] if self.turns else None
         turn = Turn(generation.finish_reason, generation.usage, self.graph.add_reply(generation.message, node))
-        turn.agent = self.agent
+        turn.agent, turn.replayed = self.agent, replayed
         if generation.tokens:
             seen = self._place(turn, node, generation.tokens, previous)
             if generation.experts:
@@ -116,7 +116,7 @@ class Trace:
             self.branches.append(Branch(agent=self.agent))
         branch = self.branches[index]
         seen = len(branch)
-        extend_branch(branch, *tokens)
+        extend_branch(branch, *tokens, not turn.replayed)
         self._tips[index] = turn.message
         turn.branch, turn.start, turn.end = index, len(tokens.prompt_ids) // 4, len(branch)
         return seen

@@ -76,7 +76,7 @@ class World:
 
 
 class Owner:
-    stop_reason = prompt = None
+    stop_reason = prompt = replay = None
 
     def __init__(self, seconds):
         self.rollout = Rollout()
