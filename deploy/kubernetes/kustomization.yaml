@@ -2,6 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [broker.yaml, workers.yaml, autoscaler.yaml]
+# components: [sandboxes] # for --runtime kubernetes
 images:
   - name: envserver
     newName: registry.example.com/envserver # where you pushed the image

@@ -59,13 +59,19 @@ class App:
 
 class Image:
     @staticmethod
-    def from_registry(tag, *, add_python=None):
+    def from_registry(tag, secret=None, *, add_python=None):
         image = Image()
-        image.tag = tag
+        image.tag = f"{tag} with {secret}" if secret else tag
         return image
 
     def entrypoint(self, entrypoint_commands):
         return self
+
+
+class Secret:
+    @staticmethod
+    def from_name(name):
+        return name
 
 
 class StreamWriter:
@@ -153,8 +159,9 @@ def modal_service():
     require_machines()
     Sandbox.service = Service(real_modal().exception)
     runtime = importlib.import_module("envserver.workers.runtimes.remote.modal")
-    with mock.patch.object(runtime, "modal", SimpleNamespace(App=App, Image=Image, Sandbox=Sandbox)):
+    with mock.patch.object(runtime, "modal", SimpleNamespace(App=App, Image=Image, Secret=Secret, Sandbox=Sandbox)):
         runtime._labels.clear()
+        runtime._apps.clear()
         yield Sandbox.service
 
 

@@ -8,11 +8,12 @@ import sys
 import tarfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic, Literal
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ByteSize, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from typing_extensions import TypeVar
 
 from envserver.workers.errors import HostError, SandboxError
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 READ_LIMIT = 16 << 20
 WORK_LIMIT = 256 << 20
+FEW_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")  # what apt and pip need
 _LONGEST_ARGUMENT = 32 << 10  # Linux takes 128 KiB, and a provider may quote it again
 _FILE_TIMEOUT = 300.0
 _NOT_UPLOADED = frozenset({".git", ".venv"})
@@ -70,6 +72,10 @@ class RuntimeConfig(Sandbox):
     """Most starts a second by each worker."""
     start_timeout: PositiveFloat = 600.0
     """Seconds that one try at starting a sandbox may take."""
+    capacity_wait: NonNegativeFloat = 3600.0
+    """Seconds that a sandbox waits for room, as under a full quota."""
+    snapshot_space: ByteSize = Field(ByteSize(10 << 30), ge=0)
+    """Disk for each worker's snapshots of a taskset's set-up step. With 0, the step runs in every sandbox."""
     lease: PositiveFloat = 6 * 3600.0
     """Seconds after which a provider, or a server on another host, may remove a sandbox."""
     reap_interval: PositiveFloat = 30.0
@@ -82,6 +88,23 @@ class RuntimeConfig(Sandbox):
 
 class WriteError(OSError):
     """Raised when a working sandbox refuses a file, as when its disk is full. A policy can cause this."""
+
+
+class NoCapacity(SandboxError):
+    """Raised when a provider has no room for a sandbox yet. The start waits and is tried again, and uses no retry."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, retryable=False)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Holds a sandbox's files, for others of the same kind to start from."""
+
+    place: str
+    """An image's tag or a path, for the runtime that made it."""
+    size: int
+    remove: Callable[[], Awaitable[object]]
 
 
 ConfigT = TypeVar("ConfigT", bound=RuntimeConfig, default=Any)
@@ -98,6 +121,8 @@ class Runtime(ABC, Generic[ConfigT]):
     """Whether sandboxes live with a provider. `envserver gc` asks a provider only when told to."""
     _host_folder: str | None = None
     """A folder on the file system of the worker's host that takes this sandbox's writes, if any does."""
+    origin: Snapshot | None = None
+    """The snapshot whose files `start` puts in the sandbox. The pool sets it."""
 
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
         """Record the settings, with no I/O. `start` makes the sandbox."""
@@ -148,6 +173,10 @@ class Runtime(ABC, Generic[ConfigT]):
     async def _bytes_written(self) -> int:
         """Measure what this sandbox holds on the file system of `_host_folder`."""
         return 0
+
+    async def snapshot(self) -> Snapshot | None:
+        """Save the sandbox's files, or return None if that cannot be done. Only `stop` may be called afterwards."""
+        return None
 
     @classmethod
     async def existing(cls, config: ConfigT) -> Mapping[str, str]:

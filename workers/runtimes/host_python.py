@@ -2,6 +2,7 @@
 
 `copy_python` serves agents, which need the whole standard library. `standalone_command` serves Docker's supervisor,
 which must start in any image. `shared_packages` serves tool servers, which use the sandbox's own Python.
+`standalone_archive` serves the remote guest, in an image that has no Python.
 `as_script` and `as_bytecode` pack a program into one file, for the remote guest and bubblewrap's supervisor.
 """
 
@@ -10,12 +11,15 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import io
 import json
 import marshal
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +41,7 @@ _FLAGS = ("-IS", "-Xutf8", "-c")
 _LIST_IMPORTS = """
 import sys
 sys.path.append(sys.argv[1])
+sys.modules["_ssl"] = None  # asyncio works without it, and its libraries are large
 __import__(sys.argv[2])
 import encodings.utf_8
 for module in list(sys.modules.values()):
@@ -92,10 +97,25 @@ def standalone_command(root: Path, *modules: ModuleType) -> list[str]:
 
     It runs a small copy of the worker's Python: the files that `modules` import, with glibc and its loader.
     """
-    version = _digest([sys.version, BASE_PYTHON, Path(__file__).read_bytes(), *map(_source, modules)])
-    folder = build_once(root / f"standalone-python-{version}", lambda draft: _copy_imported(modules, draft))
-    loader = [f"{folder}/loader", "--library-path", f"{folder}/{LIBRARIES}"] if (folder / "loader").exists() else []
-    return [*loader, f"{folder}/{PROGRAM}", *_FLAGS, f"from {modules[-1].__name__} import main; main()"]
+    folder = _standalone_python(root, modules)
+    return [*_launcher(folder, str(folder)), *_FLAGS, f"from {modules[-1].__name__} import main; main()"]
+
+
+@functools.cache
+def standalone_archive(place: str, *modules: ModuleType) -> bytes:
+    """Return the same small Python as a .tar.gz file. Unpacked in the folder `place`, it runs as `place/python`."""
+    folder = _standalone_python(shared_root(), modules)
+
+    def pack(draft: Path) -> None:
+        script = f'#!/bin/sh\nexec {shlex.join(_launcher(folder, place))} -Xutf8 "$@"\n'.encode()
+        entry = tarfile.TarInfo("python")
+        entry.mode, entry.size = 0o755, len(script)
+        with tarfile.open(draft, "w:gz", compresslevel=3) as archive:
+            for child in folder.iterdir():
+                archive.add(child, child.name)
+            archive.addfile(entry, io.BytesIO(script))  # last, so that it is there only if all the rest is
+
+    return build_once(f"{folder.name}-{_digest([place])}.tar.gz", pack).read_bytes()
 
 
 def shared_packages(names: Sequence[str]) -> Path:
@@ -130,6 +150,17 @@ def shared_libraries(programs: list[Path]) -> list[Path]:
     """List the libraries that `programs` load, the loader among them, under the names that they ask for."""
     report = subprocess.run(["ldd", *programs], capture_output=True, text=True, check=False).stdout
     return sorted({Path(path) for path in re.findall(r"^\t(?:.* => )?(/.*) \(0x", report, re.MULTILINE)})
+
+
+def _standalone_python(root: Path, modules: Sequence[ModuleType]) -> Path:
+    version = _digest([sys.version, BASE_PYTHON, Path(__file__).read_bytes(), *map(_source, modules)])
+    return build_once(root / f"standalone-python-{version}", lambda draft: _copy_imported(modules, draft))
+
+
+def _launcher(folder: Path, place: str) -> list[str]:
+    """Return the words that start the standalone Python in `folder`, for a sandbox that sees it at `place`."""
+    loader = [f"{place}/loader", "--library-path", f"{place}/{LIBRARIES}"] if (folder / "loader").exists() else []
+    return [*loader, f"{place}/{PROGRAM}"]
 
 
 def _copy_imported(modules: Sequence[ModuleType], folder: Path) -> None:

@@ -37,12 +37,12 @@ class Relays:
 
     async def to_worker(self, listener: socket.socket, port: int) -> None:
         """Forward each connection to `listener`, which is on the sandbox's network, to `port` on the worker."""
-        await self._serve(listener, lambda: asyncio.open_connection(LOOPBACK, port))
+        await self.serve(listener, lambda: asyncio.open_connection(LOOPBACK, port))
 
     async def to_sandbox(self, connect: Connect) -> str:
         """Return a URL on the worker's loopback, whose connections are forwarded to those that `connect` opens."""
         listener = socket.create_server((LOOPBACK, 0))
-        await self._serve(listener, connect)
+        await self.serve(listener, connect)
         return loopback_url(listener.getsockname()[1])
 
     async def close(self) -> None:
@@ -52,7 +52,9 @@ class Relays:
             connection.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
 
-    async def _serve(self, listener: socket.socket, connect: Connect) -> None:
+    async def serve(self, listener: socket.socket, connect: Connect) -> None:
+        """Forward each connection to `listener` to one that `connect` opens."""
+
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             if not self._servers or len(self._connections) >= _MOST_CONNECTIONS:
                 writer.transport.abort()

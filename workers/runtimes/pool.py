@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 import structlog
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.runtimes.base import Runtime, Sandbox, suggest_runtime, uninterrupted
+from envserver.workers.runtimes.base import Runtime, Sandbox, Snapshot, suggest_runtime, uninterrupted
+from envserver.workers.runtimes.capacity import Capacity
 from envserver.workers.runtimes.reaper import RuntimeKind, reap_forever
 from envserver.workers.runtimes.start_limiter import StartLimiter
 
@@ -35,7 +36,12 @@ class RuntimePool:
         self._starting: set[asyncio.Task[Any]] = set()
         self._stopping: set[asyncio.Task[Any]] = set()
         self._reaper: asyncio.Task[None] | None = None
+        self._capacity = Capacity(self._live, self.config.capacity_wait)
         self._closed = False
+
+    @property
+    def has_snapshots(self) -> bool:
+        return self._kind.cls.snapshot is not Runtime.snapshot
 
     def check(self, sandbox: Sandbox) -> None:
         """Raises ConfigError if such a sandbox cannot work here."""
@@ -56,12 +62,15 @@ class RuntimePool:
         self._warm.setdefault(sandbox, deque())
         self._refill(sandbox)
 
-    async def acquire(self, sandbox: Sandbox) -> Runtime:
-        """Return a started sandbox that nobody has used. Give it back with `release`."""
+    async def acquire(self, sandbox: Sandbox, origin: Snapshot | None = None, is_second: bool = False) -> Runtime:
+        """Return a started sandbox that nobody has used, with the files of `origin`. Give it back with `release`.
+
+        `is_second` says that the caller already holds a sandbox of this pool.
+        """
         if self._closed:
             raise SandboxError("the worker is shutting down", retryable=False)
         self._open()
-        starting = self._take_warm(sandbox) or self._begin(sandbox)
+        starting = (None if origin else self._take_warm(sandbox)) or self._begin(sandbox, origin, is_second)
         try:
             await asyncio.wait([starting])
         except asyncio.CancelledError:
@@ -115,8 +124,13 @@ class RuntimePool:
         while not self._closed and len(self._warm[sandbox]) < self.config.warm:
             self._warm[sandbox].append((time.monotonic(), self._begin(sandbox)))
 
-    def _begin(self, sandbox: Sandbox) -> asyncio.Task[Runtime]:
-        starting = _tracked(self._retries.run(lambda: self._start_one(sandbox)), self._starting)
+    def _begin(
+        self, sandbox: Sandbox, origin: Snapshot | None = None, is_second: bool = False
+    ) -> asyncio.Task[Runtime]:
+        def attempt() -> Awaitable[Runtime]:
+            return self._retries.run(lambda: self._start_one(sandbox, origin))
+
+        starting = _tracked(self._capacity.start(attempt, is_second), self._starting)
         starting.add_done_callback(lambda task: task.cancelled() or task.exception())  # a warm one may go unclaimed
         return starting
 
@@ -124,7 +138,7 @@ class RuntimePool:
         if not starting.cancel() and not starting.cancelled() and not starting.exception():
             _tracked(self._destroy(starting.result()), self._stopping)
 
-    async def _start_one(self, sandbox: Sandbox) -> Runtime:
+    async def _start_one(self, sandbox: Sandbox, origin: Snapshot | None) -> Runtime:
         if sandbox not in self._checked:  # a task's own needs, which start-up did not see
             try:
                 await asyncio.to_thread(self.check, sandbox)
@@ -132,6 +146,7 @@ class RuntimePool:
                 raise SandboxError(str(error), retryable=False) from None
         async with self._open().slot():
             runtime = self._kind.cls(self.config, sandbox)
+            runtime.origin = origin
             self._live.add(runtime)
             try:
                 # A start that is cut short can still make a container, after `stop` has looked for it.

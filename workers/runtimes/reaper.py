@@ -2,6 +2,10 @@
 
 import asyncio
 import contextlib
+import fcntl
+import functools
+import hashlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +13,7 @@ from typing import Any
 import structlog
 
 from envserver.workers import plugins
+from envserver.workers.cache import cache_folder
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes.base import Runtime, RuntimeConfig
 from envserver.workers.runtimes.labels import Label
@@ -73,9 +78,32 @@ async def sweep(kind: RuntimeKind, remove: bool) -> list[Orphan]:
 async def reap_forever(kind: RuntimeKind) -> None:
     while True:
         try:
-            for orphan in await sweep(kind, remove=True):
+            for orphan in await sweep(kind, remove=True) if _is_elected(kind) else ():
                 event = "could not remove an orphaned sandbox" if orphan.error else "removed an orphaned sandbox"
                 log.warning(event, runtime=kind.name, id=orphan.id, reason=orphan.error or orphan.reason)
         except Exception as error:
             log.warning("could not look for orphaned sandboxes", runtime=kind.name, error=str(error))
         await asyncio.sleep(kind.config.reap_interval)
+
+
+def _is_elected(kind: RuntimeKind) -> bool:
+    """Return True in just one of the workers that share a parent process, since a search lists everybody's sandboxes.
+
+    The winner holds a lock on one byte of a file, which passes to another worker when it dies.
+    """
+    search = f"{Label.new(0).host} {os.getppid()} {kind.name} {kind.config!r}"
+    place = int.from_bytes(hashlib.sha256(search.encode()).digest()[:7])
+    try:
+        fcntl.lockf(_lock_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+    except BlockingIOError:
+        return False
+    except OSError:  # with no locks on this file system, every worker searches
+        pass
+    return True
+
+
+@functools.cache
+def _lock_file() -> int:
+    path = cache_folder("reapers.lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -13,7 +13,7 @@ from tests.support.runtimes import RuntimeCase, open_pool
 CALLS = """
 App.lookup App.lookup.aio Image.from_registry Image.entrypoint StreamWriter.write StreamWriter.drain.aio
 Sandbox.create.aio Sandbox.list.aio Sandbox.from_id Sandbox.exec.aio Sandbox.get_tags.aio Sandbox.terminate.aio
-Sandbox.detach.aio
+Sandbox.detach.aio Secret.from_name
 """.split()  # noqa: SIM905
 BOUND = ("self", "cls")
 
@@ -60,6 +60,12 @@ async def test_a_sandbox_has_its_limits_label_and_lease(service, network, blocke
         "block_network": blocked,
     }
     assert not service.running()
+
+
+async def test_a_private_registry_gets_its_secret(service):
+    async with open_pool(RuntimeCase("modal"), registry_secret="login") as pool:
+        await pool.acquire(Sandbox(image="task:1"))
+    assert service.requests["sb-0"]["image"] == "task:1 with login"
 
 
 async def test_missing_credentials_are_refused_at_start_up(service):

@@ -147,3 +147,24 @@ def test_a_label_says_when_its_sandbox_is_an_orphan():
     elsewhere = dataclasses.replace(mine, host="0" * 12, born=1)
     assert not elsewhere.why_orphaned()
     assert "lease" in dataclasses.replace(elsewhere, expires=ended).why_orphaned()
+
+
+async def test_one_worker_of_a_pool_searches_and_another_takes_over():
+    program = """
+import sys
+from envserver.workers.runtimes import reaper
+for _ in sys.stdin:
+    print(reaper._is_elected(reaper.RuntimeKind.find("subprocess", {"lease": 4321})), flush=True)
+"""
+    pipes = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+    workers = [await asyncio.create_subprocess_exec(sys.executable, "-c", program, **pipes) for _ in range(2)]
+
+    async def searches(worker):
+        worker.stdin.write(b"\n")
+        return await worker.stdout.readline() == b"True\n"
+
+    assert [await searches(worker) for worker in workers * 2] == [True, False, True, False]
+    workers[0].kill()
+    await workers[0].wait()
+    assert await searches(workers[1])
+    await workers[1].communicate(b"")

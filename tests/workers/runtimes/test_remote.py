@@ -17,9 +17,9 @@ from envserver.workers.runtimes.reaper import collect
 from envserver.workers.runtimes.remote import base as remote
 from envserver.workers.runtimes.remote import wire
 from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GUEST_SOURCE, GuestLink, Stream
+from tests.support import remote_machine as images
 from tests.support.modal_fake import modal_service
 from tests.support.prime_service import prime_service
-from tests.support.remote_machine import IMAGE_WITHOUT_PYTHON
 from tests.support.runtimes import RuntimeCase, open_pool
 
 SERVICES = {"modal": modal_service, "prime": prime_service}
@@ -155,7 +155,7 @@ async def test_a_silent_guest_is_replaced(pool, monkeypatch):
 async def test_a_silent_provider_is_a_fault_and_not_the_policys_time(pool, monkeypatch):
     runtime = await pool.acquire(Sandbox())
     process = await silence(runtime, monkeypatch)
-    monkeypatch.setattr(runtime, "_execute", lambda argv: asyncio.Event().wait())
+    monkeypatch.setattr(runtime, "execute", lambda argv: asyncio.Event().wait())
     monkeypatch.setattr(remote, "_RELINK_TIMEOUT", 0.01)
     for step in (process.wait, lambda: runtime.run("true")):
         with pytest.raises(SandboxError, match="did not answer"):
@@ -165,7 +165,7 @@ async def test_a_silent_provider_is_a_fault_and_not_the_policys_time(pool, monke
 async def test_a_provider_that_falls_silent_during_a_command_is_not_a_time_out(pool, monkeypatch):
     runtime = await pool.acquire(Sandbox())
     monkeypatch.setattr(runtime._link, "_send", lambda data: None)
-    monkeypatch.setattr(runtime, "_execute", lambda argv: asyncio.Event().wait())
+    monkeypatch.setattr(runtime, "execute", lambda argv: asyncio.Event().wait())
     monkeypatch.setattr(remote, "_KILL_TIMEOUT", 0.01)
     monkeypatch.setattr(remote, "_RELINK_TIMEOUT", 0.01)
     with pytest.raises(SandboxError, match="did not answer"):
@@ -202,9 +202,29 @@ async def test_closing_outlasts_an_sdk_that_swallows_a_cancellation():
     assert await link.ask(wire.KILL, "1") is None
 
 
-async def test_an_image_without_python_is_named_as_the_cause(pool, service):
-    with pytest.raises(SandboxError, match="needs python3") as raised:
-        await pool.acquire(Sandbox(image=IMAGE_WITHOUT_PYTHON))
+async def test_commands_start_in_the_images_own_workdir(pool):
+    for asked, wanted in ((None, "/project"), ("/other", "/other")):
+        runtime = await pool.acquire(Sandbox(image=images.IMAGE_WITH_WORKDIR, workdir=asked))
+        assert (runtime.workdir, (await runtime.run("pwd")).stdout) == (wanted, f"{wanted}\n")
+    assert (await pool.acquire(Sandbox())).workdir == "/workspace"
+
+
+async def test_an_old_python_is_passed_over_and_stays_first_for_commands(pool):
+    runtime = await pool.acquire(Sandbox(image=images.IMAGE_WITH_OLD_PYTHON))
+    assert (await runtime.run("python3 -V; ls -A /tmp")).stdout == "Python 3.7\n"
+
+
+async def test_an_image_needs_no_python(pool, digest_port):
+    runtime = await pool.acquire(Sandbox(image=images.IMAGE_WITHOUT_PYTHON))
+    assert (await runtime.run("python3 -V")).exit_code == 126
+    port = (await runtime.reach(digest_port)).rpartition(":")[2]
+    assert (await runtime.run("rm -r /tmp/.envserver-python; kill -9 $PPID; sleep 20")).exit_code == 137
+    assert (await runtime.run(f"echo hello >/dev/tcp/127.0.0.1/{port}")).exit_code == 0
+
+
+async def test_an_image_that_cannot_take_a_python_is_named_as_the_cause(pool, service):
+    with pytest.raises(SandboxError, match=r"no Python 3.8 or later.*tar") as raised:
+        await pool.acquire(Sandbox(image=images.IMAGE_WITHOUT_PYTHON_OR_TAR))
     assert not raised.value.retryable
     assert not service.running()
 

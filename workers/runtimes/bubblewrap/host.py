@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 from envserver.workers.cache import shared_root
-from envserver.workers.runtimes.bubblewrap import layout, seccomp
+from envserver.workers.runtimes.bubblewrap import layout
 from envserver.workers.runtimes.host_python import BASE_PYTHON
+from envserver.workers.runtimes.supervisor import seccomp
 
 _NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
 _LIFETIME = "--as-pid-1 --die-with-parent --new-session --chdir /"
@@ -24,6 +25,10 @@ SMALLEST_LIMIT = 1 << 20
 def is_root() -> bool:
     """Return True if this is the host's own root user, and not a rootless container's."""
     return Path("/proc/version").stat().st_uid == os.geteuid() != _UNMAPPED_USER
+
+
+def kernel_version() -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", platform.release())[:2]]
 
 
 @functools.cache
@@ -42,7 +47,7 @@ def problem() -> str | None:
         return "bwrap is not on PATH; install bubblewrap 0.7 or later (apt install bubblewrap)"
     if is_root() and Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
         return "the host's root, in a user namespace, cannot limit a sandbox's processes"
-    if not is_root() and [int(part) for part in re.findall(r"\d+", platform.release())[:2]] < [5, 14]:
+    if not is_root() and kernel_version() < [5, 14]:
         return "before Linux 5.14, only root can limit a sandbox's processes"
     try:
         shared_root().mkdir(parents=True, exist_ok=True)

@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import functools
-import math
 import os
-import platform
-import random
 import secrets
-import socket
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,17 +14,22 @@ from pydantic import ByteSize, DirectoryPath, Field, PositiveInt
 
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import network, process_tree
-from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, suggest_runtime
-from envserver.workers.runtimes.bubblewrap import host, layout, seccomp
+from envserver.workers.runtimes import process_tree
+from envserver.workers.runtimes.base import Network, RuntimeConfig, Sandbox, Snapshot, suggest_runtime
+from envserver.workers.runtimes.bubblewrap import host, layout
 from envserver.workers.runtimes.host_python import BASE_PYTHON, as_bytecode
-from envserver.workers.runtimes.pipes import when_ended
 from envserver.workers.runtimes.process import Process
 from envserver.workers.runtimes.supervisor import program
-from envserver.workers.runtimes.supervisor.client import SupervisorClient, memory_file
+from envserver.workers.runtimes.supervisor.child import ChildRuntime
+from envserver.workers.runtimes.supervisor.client import memory_file
 
 _UNUSED_USERS = range(0x7000_0000, 0x7FFE_0000)
-_STOP_TIMEOUT = 30.0
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# All that the sandbox's user owns on the private file system, less the folders on which others are mounted.
+_PACK = """set -o pipefail
+find . -xdev -mindepth 1 -user "$(id -u)" ! -type s -printf '%D %p\\0' | sed -zn "s/^$(stat -c %d .) //p" |
+    tar --create --format=posix --sparse --null --no-recursion --files-from=-"""
+_UNPACK = "tar --extract --preserve-permissions --no-same-owner --delay-directory-restore"
 
 
 class BubblewrapConfig(RuntimeConfig):
@@ -43,15 +45,12 @@ class BubblewrapConfig(RuntimeConfig):
     """More host folders that every sandbox can read, at the same paths."""
 
 
-class BubblewrapRuntime(Runtime[BubblewrapConfig]):
+class BubblewrapRuntime(ChildRuntime[BubblewrapConfig]):
     """A bubblewrap sandbox: no network, a private file system, and limits on memory, processes and disk."""
 
     def __init__(self, config: BubblewrapConfig, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
         self._read_only = tuple(folder.absolute() for folder in config.read_only)
-        self._supervisor: SupervisorClient | None = None
-        self._bwrap: subprocess.Popen[bytes] | None = None
-        self._ended = asyncio.Event()
 
     @classmethod
     def check(cls, config: BubblewrapConfig, sandbox: Sandbox) -> None:
@@ -73,49 +72,32 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
         # The kernel counts processes by user, and never limits root's.
         user = secrets.choice(_UNUSED_USERS) if host.is_root() else None
         await asyncio.to_thread(shared_root().mkdir, parents=True, exist_ok=True)
-        self._bwrap = bwrap = self._launch(user)
-        when_ended(bwrap, self._ended.set)
-        cores = sorted(os.sched_getaffinity(0))
-        cores = random.SystemRandom().sample(cores, min(len(cores), math.ceil(self.sandbox.cpus or len(cores))))
-        memory, processes = int(self.sandbox.memory or self.config.memory), self.sandbox.processes
-        folders = [self.workdir, layout.HOME]
-        try:
-            await self._connected().configure(user, folders, memory, processes, cores, _seccomp_program())
-        except SandboxError:
-            await self._ended.wait()
-            complaint = (await asyncio.to_thread(bwrap.communicate))[1].decode(errors="replace").strip()
-            raise SandboxError(f"bubblewrap did not start: {complaint[-500:]}") from None
-
-    async def stop(self) -> None:
-        supervisor, self._supervisor = self._supervisor, None
-        if supervisor:
-            await supervisor.close()
-        if self._bwrap:
-            try:
-                async with asyncio.timeout(_STOP_TIMEOUT):
-                    await self._ended.wait()
-            except TimeoutError:
-                self._bwrap.kill()
-                await self._ended.wait()
-            with self._bwrap:  # closes its pipe, and collects its exit status
-                pass
+        self._launch_bwrap(user)
+        await self._configure("bubblewrap", user, [self.workdir, layout.HOME])
+        if self.origin:
+            with Path(self.origin.place).open("rb") as archive:
+                await self._run_tar(_UNPACK, stdin=archive.fileno())
 
     async def _spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
-        path = f"{BASE_PYTHON.parent}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        path = f"{BASE_PYTHON.parent}:{_SYSTEM_PATH}"
         variables = {"PATH": path, "HOME": layout.HOME, "USER": "sandbox", "LANG": "C.UTF-8", **env}
         return await self._connected().spawn(argv, stdin, variables, cwd, output_limit)
 
-    async def kill_all(self) -> bool:
-        return await self._connected().kill_all()
+    async def snapshot(self) -> Snapshot:
+        """Pack the files into a temporary file that has no name, and so cannot outlive the worker."""
+        with contextlib.ExitStack() as stack:
+            archive = stack.enter_context(tempfile.TemporaryFile())
+            await self._run_tar(_PACK, stdout=archive.fileno())
+            close = functools.partial(asyncio.to_thread, stack.pop_all().close)
+        return Snapshot(f"/proc/self/fd/{archive.fileno()}", os.fstat(archive.fileno()).st_size, close)
 
-    async def reach(self, port: int) -> str:
-        network.require_route(self.sandbox)
-        return network.loopback_url(port) if self.sandbox.network == "open" else await self._connected().reach(port)
-
-    async def expose(self, port: int) -> str:
-        return network.loopback_url(port) if self.sandbox.network == "open" else await self._connected().expose(port)
+    async def _run_tar(self, script: str, stdin: int | None = None, stdout: int | None = None) -> None:
+        with memory_file(b"") as log:
+            streams = [stdin or log, stdout or log, log]
+            if await self._connected().run_on_files(self._shell(script), {"PATH": _SYSTEM_PATH}, streams):
+                raise SandboxError(f"cannot copy a snapshot: {os.pread(log, 500, 0).decode(errors='replace')}")
 
     async def share(self, folder: Path) -> str:
         folder = folder.absolute()
@@ -130,12 +112,7 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
     def _shell(self, script: str) -> list[str]:
         return ["bash", "-c", "--", script]
 
-    def _connected(self) -> SupervisorClient:
-        if not self._supervisor:
-            raise SandboxError("the sandbox has been stopped", retryable=False)
-        return self._supervisor
-
-    def _launch(self, user: int | None) -> "subprocess.Popen[bytes]":
+    def _launch_bwrap(self, user: int | None) -> None:
         uid, gid = (user, user) if user else (os.getuid(), os.getgid())
         open_network = self.sandbox.network == "open"
         contents = {
@@ -145,27 +122,12 @@ class BubblewrapRuntime(Runtime[BubblewrapConfig]):
         }
         if not open_network:
             contents["/etc/hosts"] = b"127.0.0.1 localhost sandbox\n"
-        own_end, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._supervisor = SupervisorClient(own_end)
-        with its_end, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             files = {path: stack.enter_context(memory_file(data)) for path, data in contents.items()}
             disk = self.sandbox.disk or self.config.disk
             argv = [*host.command(), *([] if open_network else ["--unshare-net"])]
             argv += layout.arguments(self.workdir, disk, open_network, self._read_only, files)
-            return subprocess.Popen(
-                [*argv, str(BASE_PYTHON), "-IS", layout.SUPERVISOR],
-                stdin=its_end.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=tuple(files.values()),
-                env={},
-                start_new_session=True,
-            )
-
-
-@functools.cache
-def _seccomp_program() -> bytes:
-    return seccomp.program(platform.machine())
+            self._launch([*argv, str(BASE_PYTHON), "-IS", layout.SUPERVISOR], {}, tuple(files.values()))
 
 
 @functools.cache

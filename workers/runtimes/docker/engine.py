@@ -19,6 +19,9 @@ except ImportError:
 
 CONNECTIONS = 64
 
+SNAPSHOTS = "envserver-snapshot"
+"""The repository of snapshots. A snapshot's tag is the label of the container that it was made from."""
+
 _LABEL = "envserver"
 _TIMEOUT = 300
 _BEING_REMOVED = 409
@@ -29,6 +32,7 @@ class Image:
     env: dict[str, str]
     user: str
     workdir: str
+    has_volumes: bool
 
 
 def image(name: str, pull: bool) -> Image:
@@ -44,7 +48,7 @@ def image(name: str, pull: bool) -> Image:
             found = api.inspect_image(name)
     settings = found.get("Config") or {}
     env = {key: value for key, _, value in (entry.partition("=") for entry in settings.get("Env") or ())}
-    return Image(env, settings.get("User") or "", settings.get("WorkingDir") or "")
+    return Image(env, settings.get("User") or "", settings.get("WorkingDir") or "", bool(settings.get("Volumes")))
 
 
 def create(name: str, settings: dict[str, Any]) -> list[str]:
@@ -79,9 +83,39 @@ def ran_out_of_memory(name: str, since: float) -> bool:
         return {event["Action"] for event in events} == {"oom"}
 
 
+@functools.cache
+def storage_folder() -> str | None:
+    """Return the folder in which the Engine keeps containers' files, if this process sees it."""
+    with _api("describe itself") as api:
+        folder = api.info().get("DockerRootDir")
+    return folder if folder and os.access(folder, os.F_OK) else None
+
+
+def bytes_written(name: str) -> int:
+    with _api("measure a container") as api:
+        return sum(found.get("SizeRw", 0) for found in api.containers(size=True, filters={"name": name}))
+
+
 def labelled() -> set[str]:
     with _api("list containers") as api:
         return {found["Labels"][_LABEL] for found in api.containers(all=True, filters={"label": _LABEL})}
+
+
+def commit(name: str) -> int:
+    """Save a container's files as a snapshot, and return the bytes that it adds to the image."""
+    with _api("snapshot a container") as api:
+        api.commit(name, repository=SNAPSHOTS, tag=name, pause=False)
+        return int(api.history(f"{SNAPSHOTS}:{name}")[0]["Size"])
+
+
+def snapshots() -> set[str]:
+    with _api("list snapshots") as api:
+        return {tag for found in api.images(SNAPSHOTS) for tag in found.get("RepoTags") or ()}
+
+
+def remove_snapshot(tag: str) -> None:
+    with _api("remove a snapshot") as api, contextlib.suppress(NotFound):
+        api.remove_image(tag, noprune=True)
 
 
 def remove(name: str) -> None:

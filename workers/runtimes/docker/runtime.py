@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -18,7 +19,15 @@ from pydantic import ByteSize, Field, PositiveInt
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes import network, process_tree
-from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, suggest_runtime
+from envserver.workers.runtimes.base import (
+    FEW_CAPABILITIES,
+    Network,
+    Runtime,
+    RuntimeConfig,
+    Sandbox,
+    Snapshot,
+    suggest_runtime,
+)
 from envserver.workers.runtimes.docker import engine, supervisor
 from envserver.workers.runtimes.host_python import standalone_command
 from envserver.workers.runtimes.process import Process
@@ -27,7 +36,6 @@ from envserver.workers.runtimes.supervisor.client import SupervisorClient
 
 T = TypeVar("T")
 
-_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]  # what apt and pip need
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SMALLEST_MEMORY, _SMALLEST_DISK = 32 << 20, 1 << 20
 _POLL_INTERVAL = 1.0
@@ -60,6 +68,7 @@ class DockerRuntime(Runtime[DockerConfig]):
         self._in_memory = config.disk_in_memory and self.sandbox.disk is not None
         self._supervisor: SupervisorClient | None = None
         self._env: dict[str, str] = {}
+        self._has_volumes = False
 
     @classmethod
     def check(cls, config: DockerConfig, sandbox: Sandbox) -> None:
@@ -112,6 +121,12 @@ class DockerRuntime(Runtime[DockerConfig]):
     async def kill_all(self) -> bool:
         return await self._connected().kill_all()
 
+    async def snapshot(self) -> Snapshot | None:
+        if self._in_memory or self._has_volumes:  # a commit leaves out whatever is mounted
+            return None
+        tag = f"{engine.SNAPSHOTS}:{self._name}"
+        return Snapshot(tag, await _call(engine.commit, self._name), partial(self.remove, self.config, tag))
+
     async def reach(self, port: int) -> str:
         network.require_route(self.sandbox)
         return await self._connected().reach(port)
@@ -128,12 +143,18 @@ class DockerRuntime(Runtime[DockerConfig]):
         def names() -> set[str]:
             return engine.labelled() | {path.stem for path in Path(tempfile.gettempdir()).glob("envserver-*.sock")}
 
-        return {name: name for name in await _call(names)}
+        return {name: name.rpartition(":")[2] for name in await _call(names) | await _call(engine.snapshots)}
 
     @classmethod
     async def remove(cls, config: DockerConfig, sandbox_id: str) -> None:
-        await _call(engine.remove, sandbox_id)
-        _socket_path(sandbox_id).unlink(missing_ok=True)
+        if sandbox_id.startswith(f"{engine.SNAPSHOTS}:"):
+            await _call(engine.remove_snapshot, sandbox_id)
+        else:
+            await _call(engine.remove, sandbox_id)
+            _socket_path(sandbox_id).unlink(missing_ok=True)
+
+    async def _bytes_written(self) -> int:
+        return await _call(engine.bytes_written, self._name)
 
     def _connected(self) -> SupervisorClient:
         if not self._supervisor:
@@ -164,10 +185,12 @@ class DockerRuntime(Runtime[DockerConfig]):
         name = self.sandbox.image or self.config.image
         image = engine.image(name, self.config.pull)
         self.workdir = self.sandbox.workdir or image.workdir.rstrip("/") or self.workdir
+        self._has_volumes = image.has_volumes
+        self._host_folder = None if self._in_memory else engine.storage_folder()
         if self._in_memory and shared_root().is_relative_to(self.workdir):
             raise SandboxError(f"with disk-in-memory, the workdir cannot hold {shared_root()}", retryable=False)
         settings = {
-            "Image": name,
+            "Image": self.origin.place if self.origin else name,
             "Entrypoint": standalone_command(shared_root(), process_tree, program, supervisor),
             "User": "0:0",
             "WorkingDir": "/",
@@ -190,7 +213,7 @@ class DockerRuntime(Runtime[DockerConfig]):
                 for target, source in mounts.items()
             ],
             "NetworkMode": "bridge" if self.sandbox.network == "open" else "none",
-            **({} if self.sandbox.usual_capabilities else {"CapDrop": ["ALL"], "CapAdd": _CAPABILITIES}),
+            **({} if self.sandbox.usual_capabilities else {"CapDrop": ["ALL"], "CapAdd": FEW_CAPABILITIES}),
             "SecurityOpt": ["no-new-privileges"],
             "AutoRemove": True,
             "Init": False,

@@ -1,6 +1,6 @@
 """Runs commands and forwards connections in a provider's sandbox, talking to the worker on stdin and stdout.
 
-It runs on the image's own Python, so it keeps to the standard library of Python 3.8.
+It runs on the image's own Python if there is one, so it keeps to the standard library of Python 3.8.
 """
 
 from __future__ import annotations
@@ -96,7 +96,8 @@ class Guest:
         worker = asyncio.StreamReader()
         await self.loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(worker), sys.stdin)
         frames = wire.Frames(longest=1 << 32)
-        send(wire.READY, 0)
+        send(wire.READY, 0, bytes(Path.cwd()))
+        os.chdir("/")
         while received := await worker.read(_PIPE_SIZE):
             for kind, number, data in frames.feed(received):
                 await self.answer(kind, number, data)
@@ -114,6 +115,8 @@ class Guest:
             send(wire.DONE, number, b"%d" % all_ended)
         elif kind == wire.LISTEN:
             send(wire.DONE, number, await self.listen(*map(int, data.split())))
+        elif kind == wire.PING:
+            send(wire.DONE, number)
         elif kind == wire.OPEN:
             try:
                 self.tunnel.accept(number, int(data))

@@ -3,30 +3,78 @@
 import asyncio
 import contextlib
 import json
+import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from envserver.workers.errors import SandboxError
 from envserver.workers.runtimes import process_tree
-from envserver.workers.runtimes.host_python import as_script
+from envserver.workers.runtimes.host_python import as_script, standalone_archive
 from envserver.workers.runtimes.process import Capture, Process
 from envserver.workers.runtimes.remote import guest, wire
 
 _LARGEST_WRITE = 1 << 20
+_OWN_PYTHON = "/tmp/.envserver-python"
+_NO_PYTHON = "found no Python 3.8 or later"
+_FIND_PYTHON = f"""
+for python in python3 /usr/bin/python3 /usr/local/bin/python3 {_OWN_PYTHON}/python; do
+    "$python" -ISc 'import ctypes, sys; sys.exit(sys.hexversion < 0x03080000)' </dev/null >/dev/null 2>&1 &&
+        exec "$python" -ISc "$1"
+done
+echo {_NO_PYTHON} >&2
+exit 127
+"""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Holds the standard streams of a program that a provider runs."""
+    """Holds the standard streams of a program that a provider runs.
+
+    `stdout` and `stderr` end when the program does, and raise if the connection to it breaks.
+    """
 
     write: Callable[[bytes], Awaitable[None]]
+    """Sends up to 1 MiB to the program's standard input."""
     stdout: AsyncIterable[bytes]
     stderr: AsyncIterable[bytes]
 
 
+def python_command(code: str) -> tuple[str, ...]:
+    """Return a command that runs `code` on a Python that suits the guest. The first on PATH is often too old."""
+    return ("/bin/sh", "-c", _FIND_PYTHON, "sh", code)
+
+
 # The source is the first thing on its standard input. On the command line it would match any `pkill -f`.
 GUEST_SOURCE = as_script(process_tree, wire, guest)
-GUEST_COMMAND = ("python3", "-ISc", f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
+GUEST_COMMAND = python_command(f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
+
+
+class NoPython(SandboxError):
+    """Raised when a sandbox has no Python that can run the guest."""
+
+
+async def install_python(execute: Callable[[Sequence[str]], Awaitable[Stream]]) -> str:
+    """Copy a small part of the worker's Python into a sandbox, for the guest alone. Return any complaint."""
+    if sys.platform != "linux":
+        return "only a worker on Linux can supply one"
+    archive = await asyncio.to_thread(standalone_archive, _OWN_PYTHON, process_tree, wire, guest)
+    script = f'rm -rf "$1" && mkdir -p "$1" && cd "$1" && head -c {len(archive)} | tar -xzof -'
+    stream = await execute(("/bin/sh", "-c", f"exec 2>&1; {script}", "sh", _OWN_PYTHON))
+    complaint = Capture(1000)
+
+    async def write() -> None:
+        for start in range(0, len(archive), _LARGEST_WRITE):
+            await stream.write(archive[start : start + _LARGEST_WRITE])
+
+    writing = asyncio.create_task(write())
+    try:
+        async for data in stream.stdout:
+            complaint.feed(data)
+    except Exception as error:  # whatever a provider's SDK raises
+        raise SandboxError(f"the provider's stream broke: {error}") from None
+    finally:
+        await _cancel([writing])
+    return " ".join(str(complaint).split()) or "the worker's own does not run there"
 
 
 class GuestLink:
@@ -53,13 +101,16 @@ class GuestLink:
     def ended(self) -> bool:
         return self._serving.done()
 
-    async def ready(self) -> None:
-        if await asyncio.shield(self._ready) is None:
-            if self.failure:
-                raise SandboxError(f"the provider's stream broke: {self.failure}")
-            if said := " ".join(str(self._stderr).split()):
-                raise SandboxError(f"the image needs python3, 3.8 or later, on its PATH: {said}", retryable=False)
-            raise SandboxError("the sandbox has ended")
+    async def ready(self) -> str:
+        """Wait until the guest runs, and return the folder that the provider started it in."""
+        if (folder := await asyncio.shield(self._ready)) is not None:
+            return folder.decode(errors="replace")
+        said = " ".join(str(self._stderr).split())
+        if _NO_PYTHON in said:
+            raise NoPython(_NO_PYTHON)
+        if self.failure:
+            raise SandboxError(f"the provider's stream broke: {self.failure}")
+        raise SandboxError(f"the guest process did not start: {said}" if said else "the sandbox has ended")
 
     def spawn(
         self, process: Process, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int

@@ -18,6 +18,7 @@ except ImportError:
 
 _LABEL = "envserver"
 _labels: dict[str, str] = {}  # by sandbox id: each costs a request, and none changes
+_apps: dict[str, "modal.App"] = {}
 
 
 class ModalConfig(RemoteConfig):
@@ -26,7 +27,9 @@ class ModalConfig(RemoteConfig):
     region: str | None = None
     """Where Modal runs the sandboxes."""
     add_python: str | None = None
-    """A version of Python, such as 3.12, for Modal to add to images that have none."""
+    """A version of Python, such as 3.12, for Modal to add to every image."""
+    registry_secret: str | None = None
+    """The Modal Secret that holds REGISTRY_USERNAME and REGISTRY_PASSWORD, for images in a private registry."""
 
 
 class ModalRuntime(RemoteRuntime[ModalConfig]):
@@ -47,15 +50,15 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
         except SandboxError as error:
             raise ConfigError(str(error)) from None
 
-    async def _create(self) -> None:
+    async def create(self) -> None:
         cpus, memory = self.sandbox.cpus, math.ceil((self.sandbox.memory or 0) / (1 << 20))
         with _as_sandbox_error("create a sandbox"):
-            self._app = await modal.App.lookup.aio(self.config.app, create_if_missing=True)
+            self._app = await _app(self.config.app)
             self._handle = await modal.Sandbox.create.aio(
                 "sleep",
                 "infinity",
                 app=self._app,
-                image=modal.Image.from_registry(self._image, add_python=self.config.add_python).entrypoint([]),
+                image=_image(self.image, self.config.add_python, self.config.registry_secret),
                 tags={_LABEL: str(self.label)},
                 timeout=math.ceil(self.config.lease),
                 region=self.config.region,
@@ -65,7 +68,7 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
             )
         _labels[self._handle.object_id] = str(self.label)
 
-    async def _execute(self, argv: Sequence[str]) -> Stream:
+    async def execute(self, argv: Sequence[str]) -> Stream:
         async def write(data: bytes) -> None:
             process.stdin.write(data)
             await process.stdin.drain.aio()
@@ -76,7 +79,7 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
             process = await self._handle.exec.aio(*argv, text=False)
         return Stream(write, process.stdout, process.stderr)
 
-    async def _destroy(self) -> None:
+    async def destroy(self) -> None:
         with _as_sandbox_error("remove a sandbox"):
             if self._handle:
                 await _terminate(self._handle)
@@ -89,7 +92,7 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
     async def existing(cls, config: ModalConfig) -> Mapping[str, str]:
         found = {}
         with _as_sandbox_error("list sandboxes"):
-            app = await modal.App.lookup.aio(config.app, create_if_missing=True)
+            app = await _app(config.app)
             async for handle in modal.Sandbox.list.aio(app_id=app.app_id):
                 with contextlib.suppress(NotFoundError):
                     label = _labels.get(handle.object_id) or (await handle.get_tags.aio()).get(_LABEL, "")
@@ -102,6 +105,17 @@ class ModalRuntime(RemoteRuntime[ModalConfig]):
     async def remove(cls, config: ModalConfig, sandbox_id: str) -> None:
         with _as_sandbox_error("remove a sandbox"), contextlib.suppress(NotFoundError):
             await _terminate(modal.Sandbox.from_id(sandbox_id))
+
+
+async def _app(name: str) -> "modal.App":
+    if name not in _apps:
+        _apps[name] = await modal.App.lookup.aio(name, create_if_missing=True)
+    return _apps[name]
+
+
+def _image(name: str, add_python: str | None, secret: str | None) -> "modal.Image":
+    login = modal.Secret.from_name(secret) if secret else None
+    return modal.Image.from_registry(name, secret=login, add_python=add_python).entrypoint([])
 
 
 async def _terminate(handle: "modal.Sandbox") -> None:

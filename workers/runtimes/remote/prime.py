@@ -11,7 +11,7 @@ from pydantic import ByteSize, Field, PositiveFloat
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.plugins import missing_extra
-from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.runtimes.base import NoCapacity, Sandbox
 from envserver.workers.runtimes.remote.base import RemoteConfig, RemoteRuntime
 from envserver.workers.runtimes.remote.link import Stream
 
@@ -22,6 +22,7 @@ except ImportError:
 
 _OURS = "envserver"
 _GIB = 1 << 30
+_REFUSALS = ("HTTP 400", "HTTP 403", "HTTP 422")
 _clients: dict[asyncio.AbstractEventLoop, "asyncio.Future[prime.AsyncSandboxClient]"] = {}
 _users: Counter[asyncio.AbstractEventLoop] = Counter()
 
@@ -60,14 +61,14 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
         except SandboxError as error:
             raise ConfigError(str(error)) from None
 
-    async def _create(self) -> None:
+    async def create(self) -> None:
         with _as_sandbox_error("create a sandbox"):
             request = prime.CreateSandboxRequest(
                 name=str(self.label),
                 labels=[_OURS, str(self.label)],
                 idempotency_key=str(self.label),
                 timeout_minutes=math.ceil(self.config.lease / 60),
-                docker_image=self._image,
+                docker_image=self.image,
                 cpu_cores=self.sandbox.cpus or self.config.cpus,
                 memory_gb=(self.sandbox.memory or self.config.memory) / _GIB,
                 disk_size_gb=(self.sandbox.disk or self.config.disk) / _GIB,
@@ -78,7 +79,7 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
             self._id = (await self._client.create(request)).id
             await self._client.wait_for_creation(self._id, max_attempts=math.ceil(self.config.start_timeout))
 
-    async def _execute(self, argv: Sequence[str]) -> Stream:
+    async def execute(self, argv: Sequence[str]) -> Stream:
         if not self._client or not self._id:
             raise SandboxError("the sandbox has not been started", retryable=False)
         with _as_sandbox_error("start a process"):
@@ -86,7 +87,7 @@ class PrimeRuntime(RemoteRuntime[PrimeConfig]):
         self._held.push_async_callback(process.detach)
         return Stream(process.write_stdin, process.stdout, process.stderr)
 
-    async def _destroy(self) -> None:
+    async def destroy(self) -> None:
         if self._client:
             with _as_sandbox_error("remove a sandbox"):
                 async with _shared_client() as client:
@@ -152,4 +153,8 @@ def _as_sandbox_error(action: str) -> Iterator[None]:
         permanent = isinstance(
             error, prime.UnauthorizedError | prime.PaymentRequiredError | prime.SandboxImagePullError
         )
-        raise SandboxError(f"Prime cannot {action}: {' '.join(str(error).split())}", retryable=not permanent) from None
+        status = str(error)[:8]  # the SDK gives it only as text
+        message = f"Prime cannot {action}: {' '.join(str(error).split())}"
+        if status == "HTTP 429":
+            raise NoCapacity(message) from None
+        raise SandboxError(message, retryable=not permanent and status not in _REFUSALS) from None

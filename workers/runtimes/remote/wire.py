@@ -16,7 +16,8 @@ from collections.abc import Awaitable, Callable, Iterator
 #                   KILL     a command's number; answered by DONE
 #                   KILL_ALL nothing; answered by DONE with 1 if every process has ended, or else 0
 #                   LISTEN   "the worker's port, the port inside or 0 for any"; answered by DONE with the port inside
-#   to the worker   READY    nothing; the guest's first frame
+#                   PING     nothing; answered by DONE
+#   to the worker   READY    the folder that the guest was started in; its first frame
 #                   STDOUT, STDERR, and last EXIT with the exit code
 #                   SKIPPED  "STDOUT or STDERR, how many bytes were left out"
 #   either way      OPEN     a port on the receiver's loopback
@@ -24,7 +25,7 @@ from collections.abc import Awaitable, Callable, Iterator
 #                   ABORT    nothing
 #
 # Numbers in the data are decimal text, with a space between two.
-READY, SPAWN, KILL, KILL_ALL, LISTEN, DONE, STDOUT, STDERR, SKIPPED, EXIT, OPEN, DATA, ABORT = range(13)
+READY, SPAWN, KILL, KILL_ALL, LISTEN, PING, DONE, STDOUT, STDERR, SKIPPED, EXIT, OPEN, DATA, ABORT = range(14)
 HEADER = struct.Struct("!BII")
 CHUNK = 1 << 16
 LOOPBACK = "127.0.0.1"

@@ -43,10 +43,9 @@ class SupervisorClient:
     async def spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
-        encoded = {name.encode(): value.encode() for name, value in env.items()}
         command = _Command(output_limit, self)
         try:
-            with memory_file(marshal.dumps(([word.encode() for word in argv], encoded, cwd.encode()))) as file:
+            with memory_file(_request(argv, env, cwd)) as file:
                 command.pipes = pipes = Pipes(command, stdin, self._pipes.discard)
                 self._pipes.add(pipes)
                 try:
@@ -58,6 +57,11 @@ class SupervisorClient:
         except SandboxError:
             return Unstarted(KILLED, await self.why_ended())
         return command
+
+    async def run_on_files(self, argv: Sequence[str], env: Mapping[str, str], streams: Sequence[int]) -> int:
+        """Run a command whose three standard streams are the worker's own open files, and return its exit code."""
+        with memory_file(_request(argv, env, "/")) as file:
+            return (await self.link.ask(program.SPAWN, [file, *streams])).value
 
     async def kill_all(self) -> bool:
         try:
@@ -146,6 +150,11 @@ class _Command(Process):
             self._exit_code = exit_code
             self.stderr.feed(f"{reason}\n".encode())
         return exit_code
+
+
+def _request(argv: Sequence[str], env: Mapping[str, str], cwd: str) -> bytes:
+    variables = {name.encode(): value.encode() for name, value in env.items()}
+    return marshal.dumps(([word.encode() for word in argv], variables, cwd.encode()))
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 Its start-up is most of a sandbox's, so it imports only the lightest standard modules.
 Commands cannot signal or trace it. When its socket to the worker closes it exits, and the kernel kills all the rest.
-A container runs `docker/supervisor.py`, which is this one with `configure`, `confine` and `limit_memory` replaced.
+Containers run the subclasses in `docker/supervisor.py` and `apptainer/supervisor.py`.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -35,6 +35,7 @@ class Supervisor:
         self.numbers: dict[int, int] = {}  # of the running commands, by process id
         self.leaders: dict[int, int] = {}  # the process id of every command, by number
         self.next_check: float | None = None
+        self.variables: dict[bytes, bytes] = {}  # which every command gets
         # Opened now, and /proc by relative paths, because a command can take away all access to "/".
         self.disks = [os.open(path, os.O_RDONLY) for path in ("/", "/dev/shm")]
         os.chdir("/proc")
@@ -106,6 +107,7 @@ class Supervisor:
         code = 126
         try:
             argv, env, cwd = _load(files[0])
+            env = self.variables | env
             for target, file in enumerate(files[1:]):
                 os.fchmod(file, 0o666)  # so that another user can open /dev/stderr
                 os.dup2(file, target)

@@ -1,4 +1,4 @@
-"""Builds the seccomp filter that denies some system calls to a bubblewrap sandbox's commands."""
+"""Builds the seccomp filter that denies some system calls to commands under bubblewrap and Apptainer."""
 
 import errno
 import struct

@@ -1,0 +1,93 @@
+"""Runs the supervisor as an Apptainer container's first process, on a writable layer that it mounts itself.
+
+Apptainer's own overlay lacks the `userxattr` option, without which an ordinary user gets an I/O error for removing one
+of the image's folders. This runs on a small copy of Python (see `host_python`), so it imports little.
+"""
+# ruff: noqa: PTH102, PTH103, PTH106, PTH107, PTH112, PTH123
+
+import ctypes
+import os
+import struct
+import sys
+
+from envserver.workers.runtimes.supervisor.program import Supervisor
+
+# Where Apptainer mounts the host's folders. All three are out of reach once the root has changed.
+IMAGE, ORIGIN, LAYER = "/.envserver-image", "/.envserver-origin", "/.envserver-layer"
+
+_ROOT = f"{LAYER}/root"
+_NO_SETUID, _NO_DEVICES, _REMOUNT, _BIND_ALL, _DETACH = 2, 4, 32, 4096 | 16384, 2
+_DROP_BOUND, _NO_NEW_PRIVILEGES, _CAPABILITIES_VERSION = 24, 38, 0x20080522
+# CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, NET_BIND_SERVICE and SYS_CHROOT
+_KEPT = (0, 1, 3, 4, 5, 6, 7, 10, 18)
+_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_APPTAINERS_OWN = (b"APPTAINER", b"SINGULARITY", b"PS1", b"PROMPT_COMMAND", b"PWD")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class ApptainerSupervisor(Supervisor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.disks = []  # its files are on the host's disk, and not in memory
+        self.variables = {name: value for name, value in os.environb.items() if not name.startswith(_APPTAINERS_OWN)}
+        if self.variables.get(b"LANG", b"C") == b"C":
+            self.variables[b"LANG"] = b"C.UTF-8"
+
+    def confine(self) -> None:
+        """Also give up the capabilities that could mount a folder, make one writable, or trace the supervisor."""
+        with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
+            for capability in set(range(int(file.read()) + 1)).difference(_KEPT):
+                self.prctl(_DROP_BOUND, capability)
+        self.prctl(_NO_NEW_PRIVILEGES, 1)
+        kept = sum(1 << capability for capability in _KEPT)
+        header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITIES_VERSION, 0))
+        _succeed("drop capabilities", _libc.capset(header, struct.pack("6I", kept, kept, 0, 0, 0, 0)))
+        super().confine()
+
+
+def _change_root(shared: str, workdir: str) -> None:
+    """Mount the writable layer on the image, and make that the root, with only the mounts that commands need."""
+    lower = f"{ORIGIN}/upper:{IMAGE}" if os.path.isdir(ORIGIN) else IMAGE
+    for name in ("upper", "work", "root"):
+        os.mkdir(f"{LAYER}/{name}", 0o755)
+    _mount("overlay", _ROOT, "overlay", 0, f"userxattr,lowerdir={lower},upperdir={LAYER}/upper,workdir={LAYER}/work")
+    _mount("", "/dev", "", _REMOUNT | _NO_SETUID, "size=16m")
+    _mount("", "/dev/shm", "", _REMOUNT | _NO_SETUID | _NO_DEVICES, "size=64m")
+    with open("/etc/resolv.conf", "rb") as file:
+        settings = {"resolv.conf": file.read(), "hosts": b"127.0.0.1 localhost sandbox\n::1 localhost\n"}
+    # The rest is done from inside, where the image's links cannot lead to the host's folders.
+    os.mkdir(f"{_ROOT}/.envserver-old")
+    _succeed(
+        "change the root", _libc.syscall(_PIVOT_ROOT[os.uname()[4]], _ROOT.encode(), f"{_ROOT}/.envserver-old".encode())
+    )
+    os.chdir("/")
+    for folder in ("/proc", "/dev", shared):
+        os.makedirs(folder, exist_ok=True)
+        _mount(f"/.envserver-old{folder}", folder, "", _BIND_ALL, "")
+    _succeed("leave the old root", _libc.umount2(b"/.envserver-old", _DETACH))
+    os.rmdir("/.envserver-old")
+    for folder in ("/etc", "/tmp", workdir):
+        os.makedirs(folder, exist_ok=True)
+    for name, text in settings.items():
+        if os.path.lexists(f"/etc/{name}"):
+            os.remove(f"/etc/{name}")
+        with open(f"/etc/{name}", "wb") as target:
+            target.write(text)
+
+
+def _mount(source: str, target: str, kind: str, flags: int, options: str) -> None:
+    words = (source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode())
+    _succeed(f"mount {kind or target}", _libc.mount(*words))
+
+
+def _succeed(action: str, result: int) -> None:
+    if result:
+        raise SystemExit(f"cannot {action}: {os.strerror(ctypes.get_errno())}")
+
+
+def main() -> None:
+    os.closerange(3, 1 << 16)  # Apptainer leaves some open
+    os.umask(0o022)
+    _change_root(*sys.argv[1:])
+    ApptainerSupervisor().serve()
