@@ -15,7 +15,7 @@ from envserver.workers.authoring.state import State
 from envserver.workers.authoring.toolset import Toolset
 from envserver.workers.authoring.user import User
 from envserver.workers.options import Options
-from envserver.workers.runtimes.base import Sandbox
+from envserver.workers.runtimes.base import Runtime, Sandbox
 
 
 class Task(BaseModel):
@@ -76,6 +76,12 @@ class Taskset(ABC, Generic[TaskT, ConfigT]):
         """Return the same tasks, in the same order, in every worker: an example's id is its position.
 
         An iterator is read up to `config.limit`. A sequence is kept as it is, so it may build its tasks on demand.
+        """
+
+    async def setup_sandbox(self, task: TaskT, runtime: Runtime) -> None:
+        """Put a task's files in a new sandbox. Where the runtime has snapshots, one run serves many rollouts.
+
+        Each rollout's sandbox, and each `fresh_sandbox()`, starts with the files that this leaves, and no process.
         """
 
     def setup(self, task: TaskT, rollout: Rollout) -> Any:

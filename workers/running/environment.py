@@ -20,6 +20,7 @@ from envserver.workers.errors import ConfigError, InvalidTask, TasksetError
 from envserver.workers.harnesses.base import Harness, HarnessConfig
 from envserver.workers.options import describe, nearest
 from envserver.workers.running.code_digest import code_digest
+from envserver.workers.running.sandboxes import Sandboxes
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.scoring.rubric import Rubric
@@ -91,6 +92,7 @@ class Environment:
         cls = plugins.find("harness", self._harness_name, Harness)  # type: ignore[type-abstract]
         self.harness: Harness[Any] = cls(plugins.type_argument(cls, HarnessConfig).parse(harness.options, "harness"))
         self.runtimes = RuntimePool(runtime.name or self.taskset.runtime, runtime.options, config.retries.runtime)
+        self.sandboxes = Sandboxes(self.runtimes, self.taskset, self.timeout.setup)
         self._shares_one_sandbox = not self._sandboxes and bool(self.taskset.sandbox or cls.uses_runtime)
         for sandbox in [self._sandbox] if self._shares_one_sandbox else self._sandboxes:
             if cls.uses_proxy and self.runtimes.config.resolve(sandbox).network == "none":
@@ -149,7 +151,7 @@ class Environment:
     async def close(self) -> None:
         if self.hosts:
             await self.hosts.close()
-        await self.runtimes.close()
+        await self.sandboxes.close()
 
     def sandbox_for(self, task: Task, asked: Sandbox | None = None) -> Sandbox:
         """Return a task's sandbox. Any task may ask for other limits, but none can waive its taskset's isolation."""

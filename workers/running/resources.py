@@ -130,7 +130,7 @@ class RolloutResources:
             raise TasksetError("the runtime is gone, or out of this function's reach", retryable=False)
         if self._starting_runtime is None:
             sandbox = self._environment.sandbox_for(self.task)
-            self._starting_runtime = asyncio.create_task(self._environment.runtimes.acquire(sandbox))
+            self._starting_runtime = asyncio.create_task(self._environment.sandboxes.acquire(self.task, sandbox, True))
         if self._starting_runtime.done():
             return self._starting_runtime.result()
         with self.outcome.time_limit.stopped():
@@ -138,14 +138,16 @@ class RolloutResources:
 
     @asynccontextmanager
     async def fresh_sandbox(self, sandbox: Sandbox | None) -> AsyncIterator[Runtime]:
-        pool, limit = self._environment.runtimes, TimeLimit.innermost()
+        environment, limit = self._environment, TimeLimit.innermost()
+        wanted = environment.sandbox_for(self.task, sandbox)
+        is_tasks_own = wanted == environment.sandbox_for(self.task)
         with limit.stopped(), self.outcome.time_limit.stopped():
-            runtime = await pool.acquire(self._environment.sandbox_for(self.task, sandbox))
+            runtime = await environment.sandboxes.acquire(self.task, wanted, is_tasks_own, bool(self._starting_runtime))
         try:
             yield runtime
         finally:
             self._fresh_sandboxes.append(runtime)
-            await pool.release(runtime)
+            await environment.sandboxes.release(runtime)
 
     def session(self, agent: str | None, train: bool | None = None, model: str | None = None) -> Session:
         return self.agents.session(agent, train, model)
@@ -250,4 +252,4 @@ class RolloutResources:
         self._is_closed = True
         starting = self._starting_runtime
         if starting and not starting.cancel() and not starting.cancelled() and not starting.exception():
-            await self._environment.runtimes.release(starting.result())
+            await self._environment.sandboxes.release(starting.result())
