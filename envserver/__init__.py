@@ -1,7 +1,7 @@
 """Token-exact, scored rollouts for RL trainers.
 
 The names in `__all__` are the whole public API; every submodule is private. They load on first use, so a trainer
-that imports `Client` pays for pyzmq and msgspec alone. `Runtime` is public for calling, not for subclassing.
+that imports `Client` pays for pyzmq and msgspec alone. To add a runtime, subclass `RemoteRuntime`.
 """
 
 import importlib
@@ -42,13 +42,18 @@ if TYPE_CHECKING:
     from envserver.workers.data.rows import Row as Row
     from envserver.workers.data.tasks import tasks_from_rows as tasks_from_rows
     from envserver.workers.errors import ConfigError as ConfigError
+    from envserver.workers.errors import SandboxError as SandboxError
     from envserver.workers.harnesses.base import Harness as Harness
     from envserver.workers.harnesses.base import HarnessConfig as HarnessConfig
     from envserver.workers.harnesses.episode import Episode as Episode
     from envserver.workers.plugins import missing_extra as missing_extra
+    from envserver.workers.runtimes.base import NoCapacity as NoCapacity
     from envserver.workers.runtimes.base import Runtime as Runtime
     from envserver.workers.runtimes.base import Sandbox as Sandbox
     from envserver.workers.runtimes.base import WriteError as WriteError
+    from envserver.workers.runtimes.remote.base import RemoteConfig as RemoteConfig
+    from envserver.workers.runtimes.remote.base import RemoteRuntime as RemoteRuntime
+    from envserver.workers.runtimes.remote.link import Stream as Stream
 
 _EXPORTS = {
     "_adapters.trl": ("TRLAdapter",),
@@ -71,11 +76,13 @@ _EXPORTS = {
     "workers.data.config": ("DataConfig",),
     "workers.data.rows": ("Row",),
     "workers.data.tasks": ("tasks_from_rows",),
-    "workers.errors": ("ConfigError",),
+    "workers.errors": ("ConfigError", "SandboxError"),
     "workers.harnesses.base": ("Harness", "HarnessConfig"),
     "workers.harnesses.episode": ("Episode",),
     "workers.plugins": ("missing_extra",),
-    "workers.runtimes.base": ("Runtime", "Sandbox", "WriteError"),
+    "workers.runtimes.base": ("NoCapacity", "Runtime", "Sandbox", "WriteError"),
+    "workers.runtimes.remote.base": ("RemoteConfig", "RemoteRuntime"),
+    "workers.runtimes.remote.link": ("Stream",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str]) -> int:
     name, *words = argv or ["--help"]
     if name in ("-h", "--help"):
-        commands = (f"  {command:10}{summary}" for command, (_, summary) in COMMANDS.items())
+        commands = (f"  {command:15}{summary}" for command, (_, summary) in COMMANDS.items())
         print("usage: envserver COMMAND [OPTIONS]\n", *commands, sep="\n")
         print("\n`envserver COMMAND --help` lists a command's options, and `envserver --version` gives the version.")
         return 0

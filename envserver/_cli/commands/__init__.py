@@ -18,6 +18,7 @@ COMMANDS = {
     "view": ("view", "Read a saved run in a browser."),
     "export": ("export", "Write a saved run's chosen rollouts as chat data, for supervised training."),
     "check": ("check", "Tell whether an inference server is fit to train on, and score a saved run again."),
+    "check-runtime": ("check_runtime", "Hold a runtime to the rules that all must keep, in real sandboxes."),
     "validate": ("validate", "Check, with no model, that gold answers score full marks and empty ones do not."),
     "status": ("status", "Show what a running server is doing, and what holds it back."),
     "list": ("listing", "List the installed tasksets, harnesses and runtimes, or the options of one."),
