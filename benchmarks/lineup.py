@@ -90,6 +90,7 @@ def _envserver(name: str, *, plain: bool = False, tokens: bool = False, proxy: b
         flags = {"taskset": folder / f"envserver_{kind}taskset.py", "bind": job.address}
         flags |= {"workers": job.workers, "inference-url": job.inference_url}
         flags |= {"worker.concurrency": max(256, math.ceil(job.concurrency / job.workers))}
+        flags["inference.client"] = "chat"
         if tokens:
             flags |= {
                 "inference.client": "tokens",

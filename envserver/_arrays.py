@@ -1,12 +1,13 @@
 """Branches as rectangular numpy arrays, padded or packed."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from envserver.protocol.output import RolloutOutput
+from envserver.protocol.output import RolloutOutput, padding_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Arrays:
     """The reward of each token's own agent, NaN if its rollout was not scored, and 0 on padding."""
     token_credit: NDArray[np.float32]
     """Each turn's credit, on its last sampled token."""
+    named: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Each of the branches' `arrays`, such as `teacher_logprobs`. Some have further axes after the tokens."""
 
 
 def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, pad_id: int = 0) -> Arrays:
@@ -63,6 +66,7 @@ def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, 
         arrays.rollout[cells] = index
         arrays.branch[cells] = number
         arrays.reward[cells] = outputs[index].rewards.get(branch.agent, np.nan)
+    arrays.named.update(_named([branch.arrays for _, branch in branches], places, shape))
     first_branch = 0
     for output in outputs:
         for turn in output.trajectory:
@@ -71,6 +75,20 @@ def to_arrays(rollouts: Iterable[RolloutOutput], *, pack_to: int | None = None, 
                 arrays.token_credit[row, start + turn.end - 1] = turn.credit
         first_branch += len(output.branches)
     return arrays
+
+
+def _named(
+    by_branch: list[dict[str, NDArray[Any]]], places: list[tuple[int, int]], shape: tuple[int, int]
+) -> dict[str, NDArray[Any]]:
+    """Lays each named array out as the tokens are, as wide as the widest branch needs."""
+    named = {}
+    for name in dict.fromkeys(name for arrays in by_branch for name in arrays):
+        parts = [(arrays[name], place) for arrays, place in zip(by_branch, places, strict=True) if name in arrays]
+        dtype, inner = parts[0][0].dtype, max(part.shape[1:] for part, _ in parts)
+        whole = named[name] = np.full((*shape, *inner), padding_of(dtype.str), dtype)
+        for part, (row, start) in parts:
+            whole[row, start:][tuple(map(slice, part.shape))] = part
+    return named
 
 
 def _first_fit(lengths: list[int], width: int) -> list[tuple[int, int]]:

@@ -34,6 +34,25 @@ class Endpoint(Struct, frozen=True):
     """What `model` adapts, if it is a LoRA adapter; otherwise `model`."""
     tokenizer: str = ""
     """Where the server says that it loaded the base model from: a hub id or a folder."""
+    logprobs_mode: str = ""
+    """It is "raw" if logprobs are from before the temperature, "processed" if after it, and empty if unknown."""
+    obeys_seeds: bool | None = None
+    weight_versions: bool | None = None
+    """It says which weights sampled each token. None, here and above, is unknown."""
+    token_in: str = ""
+    """Which rollouts are sent as token ids: always, multi-turn, without tools, or never. Empty until one needs it."""
+    why_chat: str = ""
+    """What keeps multi-turn rollouts, or their calls with tools, on the chat route."""
+    token_route: str = ""
+    """The path to which token ids are sent."""
+    ids_need_token_in: bool = False
+    """Its chat route gives no ids, or it has none."""
+    is_routed: bool = False
+    """It is SGLang's router."""
+    warnings: tuple[str, ...] = ()
+    """What start-up found wrong with its prompts or its tool calls."""
+    teachers: "tuple[tuple[str, Endpoint], ...]" = ()
+    """The name and the server of each teacher that a request may name."""
 
 
 class Catalog(Struct, frozen=True):

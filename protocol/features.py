@@ -6,6 +6,7 @@ from envserver.protocol.errors import RequestError
 
 OFFERED: tuple[str, ...] = (
     "replay",
+    "arrays",
     "code",
     "models",
 )

@@ -2,10 +2,13 @@
 
 import operator
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 if sys.byteorder != "little":
     raise ImportError("envserver reads little-endian token arrays in place, so it needs a little-endian machine")
@@ -24,6 +27,16 @@ class RoutedExperts(Struct, gc=False):
     shape: list[int]
 
 
+class Rows(Struct, gc=False):
+    """A named array's values for a run of tokens, from `start` on. The first axis of `shape` counts those tokens."""
+
+    name: str
+    start: int
+    data: bytes
+    dtype: str
+    shape: list[int]
+
+
 class Branch(Struct, omit_defaults=True, gc=False):
     """One training sequence: three arrays of equal length, which `numpy.asarray` takes without a copy."""
 
@@ -37,6 +50,7 @@ class Branch(Struct, omit_defaults=True, gc=False):
     """Who sampled its tokens."""
     reward: float | None = None
     """That agent's reward. It is not sent: `RolloutOutput` fills it in."""
+    _rows: list[Rows] | None = field(name="rows", default=None)
 
     @property
     def token_ids(self) -> "memoryview[int]":
@@ -60,6 +74,24 @@ class Branch(Struct, omit_defaults=True, gc=False):
         for version, start, end in self._version_spans:
             versions[4 * start : 4 * end] = version.to_bytes(4, "little") * (end - start)
         return memoryview(versions).cast("i")
+
+    @property
+    def arrays(self) -> "dict[str, NDArray[Any]]":
+        """Builds its further arrays, by name, each with a row for every token: empty cells hold -1 or 0."""
+        import numpy as np  # a trainer that asks for none need not load it
+
+        pieces = list(self._rows or ())
+        if experts := self.routed_experts:
+            pieces.append(Rows("routed_experts", 0, bytes(experts.data), experts.dtype, experts.shape))
+        arrays = {}
+        for name in dict.fromkeys(piece.name for piece in pieces):
+            own = [piece for piece in pieces if piece.name == name]
+            shape = len(self), *max(piece.shape[1:] for piece in own)
+            array = arrays[name] = np.full(shape, padding_of(own[0].dtype), own[0].dtype)
+            for piece in own:
+                cells = slice(piece.start, piece.start + piece.shape[0]), *map(slice, piece.shape[1:])
+                array[cells] = np.frombuffer(piece.data, piece.dtype).reshape(piece.shape)
+        return arrays
 
     def __len__(self) -> int:
         return len(self._loss_mask)
@@ -85,6 +117,17 @@ def extend_branch(
     branch._token_ids += sampled_ids
     branch._loss_mask += bytes(len(unseen) // 4) + (b"\1" if has_loss else b"\0") * (len(sampled_ids) // 4)
     branch._logprobs += bytes(len(unseen)) + logprobs
+
+
+def add_rows(branch: Branch, rows: Rows, offset: int) -> None:
+    """Adds values whose `start` counts from the token at `offset`."""
+    branch._rows = branch._rows or []
+    branch._rows.append(Rows(rows.name, offset + rows.start, rows.data, rows.dtype, rows.shape))
+
+
+def padding_of(dtype: str) -> int:
+    """Returns what a named array holds where it has no value: -1 for signed integers, such as ids, and otherwise 0."""
+    return -1 if dtype[1] == "i" else 0
 
 
 def label_branch(branch: Branch, version: int, start: int, end: int) -> None:
@@ -114,6 +157,8 @@ class Turn(Struct, omit_defaults=True, gc=False):
     """For an untrained agent: how many trained turns came before it, and one more if the rollout had ended."""
     replayed: bool = False
     """It was copied from an earlier rollout and not sampled, so its tokens have no loss."""
+    constrained: bool = False
+    """A grammar masked the tokens that it could sample, so its logprobs are not the model's own."""
 
 
 class Transcript(Struct, omit_defaults=True):
@@ -186,6 +231,8 @@ class RolloutOutput(Struct, kw_only=True, omit_defaults=True):
     """The fault in whose place this rollout got `--floor-reward`."""
     untrained: dict[str, Transcript] = {}
     """The agents that have no loss, by name: "judge", "user", and any that the harness made."""
+    logprobs_mode: str = ""
+    """What its logprobs mean, as in `info().endpoint`: "raw", "processed", or empty if that is unknown."""
     code: str = ""
     """A digest of the code that scored it: the taskset's and the harness's files, and envserver's version."""
 

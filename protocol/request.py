@@ -42,6 +42,17 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     stop: str | list[str] | None = None
     extra_body: dict[str, Any] = {}
     """Further fields for the engine, such as `chat_template_kwargs`."""
+    top_logprobs: Annotated[int, Meta(ge=0, le=1024)] = 0
+    """Adds the arrays `top_ids` and `top_logprobs`, with this many of the likeliest tokens for each sampled one."""
+    sampling_mask: bool = False
+    """Adds the array `sampling_mask`: the ids that top-k, top-p and min-p left to be drawn from."""
+    teacher: Annotated[str, Meta(max_length=256)] | None = None
+    """Adds the array `teacher_logprobs`, from the server's teacher of this name."""
+
+
+ARRAY_FIELDS = ("top_logprobs", "sampling_mask", "teacher")
+SAMPLING_FIELDS = frozenset(Sampling.__struct_fields__).difference(ARRAY_FIELDS)
+"""The fields of `Sampling` that an engine knows by the same name."""
 
 
 class RunSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -56,7 +67,7 @@ class RunSpec(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
 
     def __post_init__(self) -> None:
         for name, value in self.sampling.extra_body.items():
-            if name in _ALIASES or (name in Sampling.__struct_fields__ and value != getattr(self.sampling, name)):
+            if name in _ALIASES or (name in SAMPLING_FIELDS and value != getattr(self.sampling, name)):
                 raise ValueError(f"extra_body cannot set {name!r}: use the sampling's {_ALIASES.get(name, name)}")
             if name in FIXED_FIELDS and value not in (None, FIXED_FIELDS[name]):
                 raise ValueError(f"extra_body cannot set {name!r} to {value!r}: the tokens would not be exact")

@@ -20,7 +20,7 @@ from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.ledger import Ending, Ledger
 from envserver.protocol.output import Prefix, RolloutError, RolloutOutput, void
 from envserver.protocol.policy import staleness_message
-from envserver.protocol.request import RunSpec, Sampling
+from envserver.protocol.request import ARRAY_FIELDS, RunSpec, Sampling
 
 Example = SupportsIndex | Mapping[str, Any] | Prefix
 T = TypeVar("T")
@@ -68,6 +68,9 @@ class Stream:
         self._taskset = next(iter(info.tasksets)) if order.taskset is None else order.taskset
         self._is_ambiguous = order.taskset is None and len(info.tasksets) > 1
         self._spec = _spec(order)
+        for name in ARRAY_FIELDS:
+            if getattr(self._spec.sampling, name):
+                features.require(info.features, "arrays", name)
         self._payload = _encode(self._spec)
         self._template = _template(order, self._taskset)
         # This checks all but the example's id.

@@ -70,7 +70,7 @@ def _run(parent: ParentLink, name: str, address: str, key_file: str | None = Non
         async with contextlib.AsyncExitStack() as stack:
             services = Services(config, graders)
             stack.push_async_callback(services.close)
-            await services.inference.connect(welcome.endpoint)
+            await services.connect([environment.needs for environment in environments.values()], welcome.endpoint)
             for environment in environments.values():
                 stack.push_async_callback(environment.close)
                 await environment.start()

@@ -97,20 +97,21 @@ class InferenceConfig(Options):
     """Seconds to hold rollouts while the inference server is down. After that they fail with InferenceError."""
     health_wait: PositiveFloat = 20
     """Seconds that one of several replicas may generate nothing while another goes on, before its calls move."""
-    client: Literal["chat", "tokens"] = "chat"
-    """chat lets the engine render each prompt. tokens renders here, so that later turns extend the sampled ids."""
+    client: Literal["auto", "chat", "tokens"] = "auto"
+    """chat lets the engine render each prompt. tokens renders here, so that later turns extend the sampled ids.
+    auto does that for multi-turn rollouts, if start-up shows that prompts come out as the engine's do."""
     tokenizer: str | None = None
-    """For the tokens client: a hub id or a folder. By default, the base model that the inference server lists."""
+    """For token-in: a hub id or a folder. By default, the base model that the inference server lists."""
     renderer: Choice = Field(default_factory=Choice)
-    """For the tokens client: a renderer of the `renderers` package, and its options. By default, the model's."""
+    """For token-in: a renderer of the `renderers` package, and its options. By default, the model's."""
     routed_experts: bool = False
-    """For the tokens client: return the experts that each token of a mixture-of-experts model was routed to."""
+    """Return the experts that each token of a mixture-of-experts model was routed to. Every call takes token-in."""
 
     @model_validator(mode="after")
     def _needs_tokens_client(self) -> Self:
         rendering = self.tokenizer or self.renderer.name or self.renderer.options
         if self.client == "chat" and (rendering or self.routed_experts):
-            raise ValueError("tokenizer, renderer and routed-experts need --inference.client tokens")
+            raise ValueError("tokenizer, renderer and routed-experts need --inference.client tokens or auto")
         return self
 
 
@@ -143,6 +144,22 @@ class SideModel(Options):
         return self
 
 
+class TeacherConfig(Options):
+    inference_url: str
+    """The base URL of its vLLM or SGLang server, or several replicas as a,b."""
+    model: str | None = None
+    """By default, the one that its server lists."""
+    api_key_var: str = ""
+    """The environment variable that holds its server's key. By default, none is sent."""
+    tokenizer: str | None = None
+    """A hub id or a folder, whose vocabulary has to include the policy's. By default, what its server lists."""
+
+    @field_validator("inference_url")
+    @classmethod
+    def _base_urls(cls, given: str) -> str:
+        return ",".join(_base_url(url.strip()) for url in given.split(","))
+
+
 class WorkerOptions(Options):
     concurrency: PositiveInt = 256
     """Rollouts that one worker runs at once."""
@@ -170,6 +187,8 @@ class RolloutConfig(Options):
     models: dict[str, SideModel] = Field(default_factory=dict)
     """Models for untrained agents, each under the name that a harness uses: --models.NAME.model."""
     inference: InferenceConfig = Field(default_factory=InferenceConfig)
+    teachers: dict[str, TeacherConfig] = Field(default_factory=dict)
+    """Models whose logprobs of the sampled tokens a request may ask for: --teachers.NAME.inference-url URL."""
     timeout: Timeouts = Field(default_factory=Timeouts)
     limits: Limits = Field(default_factory=Limits)
     floor_reward: FiniteFloat | None = None

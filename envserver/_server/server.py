@@ -18,6 +18,7 @@ from envserver._server.pool import Pool
 from envserver._server.pool_folder import pool_address
 from envserver._server.signals import Signals
 from envserver.protocol.messages import HEARTBEAT
+from envserver.workers.inference.cautions import path_taken, training_cautions
 from envserver.workers.process import open_files
 from envserver.workers.serializable import to_serializable
 
@@ -27,7 +28,8 @@ log = structlog.get_logger()
 class Server:
     """Runs a broker and its local workers. Entering waits until they are ready, and leaving stops them at once."""
 
-    def __init__(self, config: ServeConfig) -> None:
+    def __init__(self, config: ServeConfig, *, is_for_training: bool = True) -> None:
+        self._is_for_training = is_for_training
         self._config = config
 
     @property
@@ -85,7 +87,11 @@ class Server:
         while (info := self._shell.scheduler.state.info) is None:  # with --workers 0, until one connects
             await asyncio.sleep(HEARTBEAT)
         sizes = {name: taskset.size for name, taskset in info.tasksets.items()}
-        log.info("serving", tasksets=sizes, model=info.endpoint.model)
+        log.info("serving", tasksets=sizes, model=info.endpoint.model, logprobs=info.endpoint.logprobs_mode or None)
+        if path := path_taken(info.endpoint):
+            log.info(path)
+        for warning in [*info.endpoint.warnings, *(training_cautions(info.endpoint) if self._is_for_training else ())]:
+            log.warning(warning)
         if not info.endpoint.token_ids:
             log.warning("THE INFERENCE SERVER GIVES NO TOKEN IDS: rollouts have no branches and cannot be trained on")
 

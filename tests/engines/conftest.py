@@ -1,12 +1,13 @@
 """Runs each test on every engine that has the traits that it needs, by each client that the engine serves."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 from tests.engines.subjects import TRAITS, UNDER_TEST, started
 
-CLIENTS = ("chat", "tokens")
+CLIENTS = ("chat", "tokens", *(["auto"] if "ENGINE_URL" in os.environ else []))
 
 
 def pytest_configure(config):

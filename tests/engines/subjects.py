@@ -59,9 +59,7 @@ class Engine:
 
     def settings(self, client):
         """Return the server settings that reach this engine by a client."""
-        is_listed = client == "chat" or self.name != "sglang-stand-in"
-        inference = {"client": client} | ({} if is_listed else {"tokenizer": str(self.folder)})
-        return {"model": self.model, "inference": inference}
+        return {"model": self.model, "inference": {"client": client}}
 
     def flags(self, client):
         inference = self.settings(client)["inference"]

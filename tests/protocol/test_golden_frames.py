@@ -212,4 +212,4 @@ def test_the_pinned_arrays_read_as_numbers():
 
 
 def test_what_an_absent_sampling_value_means():
-    assert msgspec.structs.astuple(Sampling()) == (1, 1, -1, 0, 1, 0, 0, None, None, None, {})
+    assert msgspec.structs.astuple(Sampling()) == (1, 1, -1, 0, 1, 0, 0, None, None, None, {}, 0, False, None)

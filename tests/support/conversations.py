@@ -42,9 +42,8 @@ def chat_for(turns, text="More.", tools=None):
 
 
 def through(engine, client, **inference):
-    """The settings that reach a `TokenEngine` by one of the two clients."""
-    tokenizer = {"tokenizer": str(engine.folder)} if client == "tokens" and engine.kind == "sglang" else {}
-    return {"model": "base", "inference": {"client": client, **tokenizer, **inference}}
+    """The settings that reach a `TokenEngine` by a client."""
+    return {"model": "base", "inference": {"client": client, **inference}}
 
 
 def assert_exact(output, calls):

@@ -12,6 +12,7 @@ import contextlib
 import inspect
 import itertools
 import json
+import re
 import threading
 import uuid
 import zlib
@@ -112,6 +113,24 @@ def _cut_message(ids):
     return _message(Say(decode(ids[split:]) or None, reasoning=decode(ids[:split]) or None))
 
 
+def vllm_refusal(params, length, max_tokens, context):
+    """Return the `Fail` with which vLLM refuses these sampling values for a prompt of this length, if it does."""
+    stop, salt = params.get("stop"), params.get("cache_salt")
+    stops = [stop] if isinstance(stop, str) else stop or ()
+    top = params.get("top_logprobs") or params.get("logprobs") or 0
+    problems = {
+        f"max_tokens={max_tokens} cannot be greater than max_model_len={context}.": (max_tokens or 0) > context,
+        f"This model's maximum context length is {context} tokens. Your prompt contains {length}.": length > context,
+        "max_tokens must be at least 1, got 0.": length == context,
+        "temperature must be in [0, 2].": not 0 <= params.get("temperature", 1) <= 2,
+        "stop should have at most 4 items.": len(stops) > 4,
+        "stop cannot contain an empty string.": "" in stops,
+        "Parameter 'cache_salt' is not valid.": salt is not None and not re.fullmatch(r"[^/@\\\0]{1,128}", salt),
+        f"Requested sample logprobs of {top}, which is greater than max allowed: 20": top > 20,
+    }
+    return next((Fail(400, message) for message, applies in problems.items() if applies), None)
+
+
 def _error(fail):
     kind = {400: "BadRequestError", 404: "NotFoundError"}.get(fail.status, "InternalServerError")
     error = {"message": fail.message, "type": kind, "param": None, "code": fail.status}
@@ -204,13 +223,8 @@ class StandIn:
             return Fail(400, f"Unrecognized request argument{plural} supplied: {', '.join(sorted(unknown))}")
         if call.body.get("stream"):
             return Fail(400, "The stand-in does not stream.")
-        if len(call.prompt_ids) >= self.max_model_len:
-            return Fail(
-                400,
-                f"This model's maximum context length is {self.max_model_len} tokens. However, your request has "
-                f"{len(call.prompt_ids)} input tokens. Please reduce the length of the input messages.",
-            )
-        return None
+        max_tokens = call.body.get("max_completion_tokens") or call.body.get("max_tokens")
+        return vllm_refusal(call.body, len(call.prompt_ids), max_tokens, self.max_model_len)
 
     async def _run_script(self, body):
         try:

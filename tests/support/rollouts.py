@@ -46,7 +46,8 @@ async def worker(taskset, url, taskset_options=None, **settings):
         return msgspec.msgpack.decode(encode_outputs(outputs), type=list[RolloutOutput])
 
     try:
-        await services.inference.connect()
+        await services.connect([environment.needs])
+        run.endpoint = services.inference.endpoint
         await environment.start()
         yield run
     finally:

@@ -29,7 +29,7 @@ class Chat(Taskset[Task, TasksetConfig]):
 
 
 def serve_chat(engine, *flags):
-    tokens = ("--inference.client", "tokens", "--inference.tokenizer", engine.folder, "--model", "base")
+    tokens = ("--inference.client", "tokens", "--model", "base")
     return Serve("--taskset", __name__, "--inference-url", engine.url, *tokens, *flags)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
-from envserver.protocol.output import Message, RoutedExperts, Usage
+from envserver.protocol.output import Message, RoutedExperts, Rows, Usage
 from envserver.protocol.request import Sampling
 from envserver.workers.errors import InferenceError
 from envserver.workers.inference.ids import IdsText
@@ -70,6 +70,10 @@ class ModelRequest(Struct, frozen=True, eq=False):
     """Filled in by `Model.prepare`, where they can be known before the call."""
     inherited: int = 0
     """How many of `prompt_ids` are an earlier turn's."""
+    is_rendered: bool = False
+    """`prompt_ids` were rendered here, and are what will be sent."""
+    needs_count: bool = True
+    """If false, `prepare` need not ask the engine for the ids of a call that takes the chat route."""
     trained: bool = True
     """If false, no ids are asked for, and of `sampling` only `max_tokens` is sent."""
     api_key: str | None = None
@@ -89,6 +93,9 @@ class Generation:
     experts: RoutedExperts | None = None
     """The rows that no earlier turn has."""
     versions: Sequence[Span] = ()
+    arrays: Sequence[Rows] = ()
+    """Further values for each sampled token. Their `start` counts from the first of those."""
+    is_constrained: bool = False
 
 
 class Begun(NamedTuple):
@@ -96,6 +103,7 @@ class Begun(NamedTuple):
 
     tokens: Tokens
     versions: Sequence[Span]
+    arrays: Sequence[Rows]
 
 
 class Attempt(NamedTuple):
@@ -135,7 +143,7 @@ class Model(Protocol):
 class Route(Protocol):
     """How a request is put to an engine, and how its reply is read."""
 
-    def url(self, base_url: str) -> str: ...
+    def url(self, base_url: str, attempt: Attempt) -> str: ...
 
     def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]: ...
 

@@ -1,5 +1,6 @@
 """Chat completions: the request that asks for token ids, and decoders that name only the fields we need."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -7,7 +8,7 @@ from msgspec import Raw, Struct
 
 from envserver.protocol.catalog import Endpoint
 from envserver.protocol.output import Message, Usage
-from envserver.protocol.request import FIXED_FIELDS, Sampling
+from envserver.protocol.request import FIXED_FIELDS, SAMPLING_FIELDS, Sampling
 from envserver.workers.errors import TokenError
 from envserver.workers.inference.calls import Attempt, Generation, ModelRequest
 from envserver.workers.inference.ids import ABSENT, Ids, IdsText
@@ -15,6 +16,10 @@ from envserver.workers.inference.tokens import checked, decoded, finished, only
 from envserver.workers.inference.versions import EngineSpan
 
 _NEUTRAL_EXTENSIONS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_GRAMMAR_FIELDS = {
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("json_schema", "regex", "ebnf", "structural_tag", "grammar"),
+}
 
 
 class _Logprob(Struct, gc=False):
@@ -27,7 +32,11 @@ class _Logprobs(Struct, gc=False):
 
 class _Function(Struct, gc=False):
     name: str
-    arguments: str = ""
+    arguments: Any = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.arguments, str):  # some servers send the object itself, or null for none
+            self.arguments = json.dumps({} if self.arguments is None else self.arguments, ensure_ascii=False)
 
 
 class _ToolCall(Struct, gc=False):
@@ -54,10 +63,16 @@ class _Choice(Struct, gc=False):
     response_token_ids: Ids | None = None
 
 
+class _Metadata(Struct, gc=False):
+    weight_versions: list[EngineSpan] | None = None
+
+
 class _Completion(Struct, gc=False):
     choices: list[_Choice]
     prompt_token_ids: Raw = ABSENT
     usage: Usage | None = None
+    metadata: _Metadata | None = None
+    """SGLang's place for the weight versions."""
 
 
 _decoder = msgspec.json.Decoder(_Completion)
@@ -67,16 +82,18 @@ class ChatRoute:
     """Chat completions for the policy: the engine renders the prompt, and sends back its ids."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+        self._endpoint = msgspec.structs.replace(endpoint, token_ids=False) if endpoint.ids_need_token_in else endpoint
 
-    def url(self, base_url: str) -> str:
+    def url(self, base_url: str, attempt: Attempt) -> str:
         return f"{base_url}/chat/completions"
 
     def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]:
         return request_body(attempt.request, self._endpoint, max_tokens)
 
     async def read(self, response: bytes, attempt: Attempt) -> Generation:
-        return _read(response, attempt, token_ids=self._endpoint.token_ids)
+        call, generation = attempt.request, _read(response, attempt, token_ids=self._endpoint.token_ids)
+        generation.is_constrained = has_grammar(call) or (bool(call.tools) and _forces_tool_call(call))
+        return generation
 
 
 class UntrainedRoute:
@@ -85,7 +102,7 @@ class UntrainedRoute:
     def __init__(self, extended: bool) -> None:
         self._max_tokens_field = "max_tokens" if extended else "max_completion_tokens"
 
-    def url(self, base_url: str) -> str:
+    def url(self, base_url: str, attempt: Attempt) -> str:
         return f"{base_url}/chat/completions"
 
     def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]:
@@ -134,11 +151,27 @@ def request_body(call: ModelRequest, endpoint: Endpoint, max_tokens: int | None)
 
 def extra_fields(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:
     """Return `extra_body`, less the fields that only repeat a value of ours."""
-    ours = FIXED_FIELDS.keys() | Sampling.__struct_fields__
+    ours = FIXED_FIELDS.keys() | SAMPLING_FIELDS
     fields = {name: value for name, value in sampling.extra_body.items() if name not in ours}
     if max_tokens and isinstance(fields.get("min_tokens"), int):  # a limit may have lowered the maximum
         fields["min_tokens"] = min(fields["min_tokens"], max_tokens)
     return fields
+
+
+def has_grammar(call: ModelRequest) -> bool:
+    """Whether a call has the engine mask the tokens that a format does not allow."""
+    if not call.options and not call.sampling.extra_body:
+        return False
+    fields = (call.options or {}) | call.sampling.extra_body
+    wanted = fields.get("response_format")
+    return (isinstance(wanted, dict) and wanted.get("type") != "text") or any(map(fields.get, _GRAMMAR_FIELDS))
+
+
+def _forces_tool_call(call: ModelRequest) -> bool:
+    choice = call.sampling.extra_body.get("tool_choice") or (call.options or {}).get("tool_choice") or "auto"
+    if choice == "auto":
+        return any(isinstance(its := tool.get("function"), dict) and its.get("strict") for tool in call.tools or ())
+    return choice != "none"
 
 
 def sglang_adapter(model: str, endpoint: Endpoint) -> dict[str, str]:
@@ -169,7 +202,8 @@ def _read(response: bytes, attempt: Attempt, *, token_ids: bool) -> Generation:
     prompt_ids = call.ids_text.read(choice.prompt_token_ids or completion.prompt_token_ids)
     tokens = checked(prompt_ids, choice.token_ids or choice.response_token_ids or [], logprobs, completion.usage)
     usage = Usage(len(prompt_ids) // 4, len(logprobs))
-    versions = attempt.labels.spans(choice.weight_versions, len(logprobs), attempt.version)
+    reported = choice.weight_versions or (completion.metadata.weight_versions if completion.metadata else None)
+    versions = attempt.labels.spans(reported, len(logprobs), attempt.version)
     return Generation(_message(choice.message), reason, usage, tokens, versions=versions)
 
 

@@ -1,6 +1,5 @@
 """The one path from a worker to its inference servers. Its calls outlast faults, outages and weight updates."""
 
-import asyncio
 import os
 import time
 from dataclasses import dataclass, field
@@ -10,8 +9,9 @@ from msgspec.structs import replace
 
 from envserver.protocol.catalog import Endpoint
 from envserver.protocol.policy import staleness_message
+from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
-from envserver.workers.errors import InferenceError, StaleRollout
+from envserver.workers.errors import HostError, InferenceError, StaleRollout
 from envserver.workers.inference.calls import (
     Aborted,
     AbortedMidway,
@@ -20,15 +20,17 @@ from envserver.workers.inference.calls import (
     ContextOverflow,
     Earlier,
     Generation,
+    Model,
     ModelRequest,
     Route,
 )
 from envserver.workers.inference.chat import ChatRoute, UntrainedRoute
 from envserver.workers.inference.counting import Counter
-from envserver.workers.inference.discovery import GREETING, Prober
+from envserver.workers.inference.discovery import Prober
 from envserver.workers.inference.gate import PolicyGate, PolicyGates
 from envserver.workers.inference.http import Http, HttpFailure, bearer
 from envserver.workers.inference.pace import Pace, size_of
+from envserver.workers.inference.paths import Needs, Paths
 from envserver.workers.inference.replicas import Replica, Replicas
 from envserver.workers.inference.stalls import StallFinder
 from envserver.workers.inference.versions import for_version
@@ -64,37 +66,57 @@ class Inference:
     """A worker's `Model`: the policy's inference servers, which judges and simulated users may share."""
 
     endpoint: Endpoint
-    _route: Route
+    renders = False
 
     def __init__(self, config: RolloutConfig, http: Http) -> None:
         self._config = config
         self._http = http
         self._headers = bearer(os.environ.get(config.inference.api_key_var, "").strip())
-        self.renders = config.inference.client == "tokens"
         self._prober = Prober(config, http, self._headers)
         self._timeout = config.timeout.model_call
         self._pace = Pace()
         self.gates = PolicyGates()
         self.replicas = Replicas(config.inference_urls, self._is_up, config.inference.outage_wait)
 
-    async def connect(self, known: Endpoint | None = None) -> None:
-        """Learn what the servers offer. `known` is what the pool has learnt, so a worker can start in an outage."""
+    @property
+    def greeting_ids(self) -> bytes:
+        """How the engine rendered `GREETING`, if `find` was the first to ask it."""
+        return self._prober.greeting_ids
+
+    async def find(self, known: Endpoint | None = None) -> Endpoint:
+        """Learn what the servers are. `known` is what the pool has learnt, so a worker can start in an outage."""
         self.endpoint = await (self._prober.confirm(known) if known else self._prober.discover())
+        return self.endpoint
+
+    async def connect(self, known: Endpoint | None = None, needs: Needs = Needs()) -> None:  # noqa: B008
+        """Find the servers, and get ready for rollouts with these needs."""
+        self._paths = Paths(self._config, self._prober, await self.find(known))
+        await self._paths.start(needs, is_first=known is None)
+        self.endpoint = endpoint = self._paths.endpoint
+        self.renders = endpoint.token_in == "always" or endpoint.ids_need_token_in
+        self._chat, self._untrained_route = ChatRoute(endpoint), UntrainedRoute(endpoint.extended)
+        self._counter = Counter(self._http, self._headers, endpoint, self.replicas)
         if len(self.replicas.all) > 1:
             wait = self._config.inference.health_wait
             self.replicas.watch_each(StallFinder(self.replicas, self._pace, wait, self._is_up, self._is_sampling).watch)
-        self._untrained_route = UntrainedRoute(self.endpoint.extended)
-        if self.renders:
-            await asyncio.to_thread(self._use_token_in)
-        else:
-            self._route = ChatRoute(self.endpoint)
-            self._prepare = Counter(self._http, self._headers, self.endpoint, self.replicas).prepare
+
+    def model_for(self, sampling: Sampling, *, several_turns: bool) -> Model:
+        """Return what answers one rollout's trained agents: token-in is worth its cost only to some."""
+        gains = (several_turns and self._paths.token_in) or sampling.top_logprobs or sampling.sampling_mask
+        return _TokenInWherePossible(self) if gains and not self.renders else self
 
     async def prepare(self, request: ModelRequest, earlier: Earlier | None = None) -> ModelRequest:
-        return await self._prepare(request, earlier) if request.trained else request
+        return await self.prepare_for(request, earlier, token_in=self.renders)
+
+    async def prepare_for(self, request: ModelRequest, earlier: Earlier | None, *, token_in: bool) -> ModelRequest:
+        if not request.trained:
+            return request
+        if token_in and (rendered := await self._paths.render(request, earlier)):
+            return rendered
+        return await self._counter.prepare(request) if request.needs_count else request
 
     async def generate(self, request: ModelRequest, limit: TimeLimit) -> Generation:
-        if self.renders and request.prompt_ids is None:
+        if self.renders and not request.is_rendered:
             request = await self.prepare(request)
         call = _Call(request, limit, self.gates.of(request.model))
         try:
@@ -103,8 +125,9 @@ class Inference:
             call.end_waiting()
 
     async def post(self, path: str, body: dict[str, Any]) -> bytes:
-        """Send any request once. `path` is from the server's root, above /v1."""
-        return await self._http.send(self.replicas.choose("").root + path, body, self._headers, self._timeout)
+        """Send any request once, to a replica with few calls open. `path` is from the server's root, above /v1."""
+        replica = self.replicas.choose(session_id := os.urandom(8).hex())
+        return await self._send_to(replica, replica.root + path, body, self._headers, session_id)
 
     async def _try(self, call: _Call) -> Generation:
         """Make one try. An abort that a weight update explains, or that brought tokens, uses up no retry."""
@@ -171,7 +194,9 @@ class Inference:
         if policy.revision and self.endpoint.token_ids:
             request = replace(request, sampling=for_version(request.sampling, policy, self.endpoint))
         attempt = Attempt(request, policy.version, replica.labels, call.begun)
-        route = self._route if request.trained else self._untrained_route
+        route: Route = self._chat if request.trained else self._untrained_route
+        if request.is_rendered and self._paths.token_in:
+            route = self._paths.token_in
         key = call.gate.enter(call.limit)
         try:
             response = await self._fit_and_send(route, attempt, replica)
@@ -180,24 +205,35 @@ class Inference:
         return await route.read(response, attempt)
 
     async def _fit_and_send(self, route: Route, attempt: Attempt, replica: Replica) -> bytes:
-        # Some engines refuse a maximum that the context has no room for. With none, they stop where it is full.
-        request = attempt.request
-        max_tokens, context = request.sampling.max_tokens, self.endpoint.max_model_len
-        if max_tokens and context and max_tokens >= context - len(request.prompt_ids or b"") // 4:
-            max_tokens = None
+        """Send a maximum that the engine takes. SGLang refuses one that the context has no room for, and with none
+        stops where it is full. With none, vLLM applies the model's default length, and it cuts any other to fit."""
+        request, endpoint = attempt.request, self.endpoint
+        max_tokens, context = request.sampling.max_tokens, endpoint.max_model_len
+        is_vllm_chat = route is self._chat and endpoint.engine == "vllm" and endpoint.token_ids
+        if context and (max_tokens or context) >= (room := context - len(request.prompt_ids or b"") // 4):
+            max_tokens = max(1, room) if is_vllm_chat else None
         try:
             return await self._send(route, attempt, max_tokens, replica)
         except ContextOverflow:
             if max_tokens is None or not request.trained:
                 raise
-            return await self._send(route, attempt, None, replica)
+            # Older versions of vLLM refuse as SGLang does, so they are told the exact room.
+            ids = (await self._counter.prepare(request)).prompt_ids if is_vllm_chat else None
+            max_tokens = context - len(ids) // 4 if context and ids else None
+            if max_tokens is not None and max_tokens < 1:
+                raise
+            return await self._send(route, attempt, max_tokens, replica)
 
     async def _send(self, route: Route, attempt: Attempt, max_tokens: int | None, replica: Replica) -> bytes:
         request = attempt.request
         headers = (bearer(request.api_key) or self._headers) | {"X-Session-ID": request.session_id}
-        sending = self._http.send(route.url(replica.url), route.body(attempt, max_tokens), headers, self._timeout)
+        url, body = route.url(replica.url, attempt), route.body(attempt, max_tokens)
+        return await self._send_to(replica, url, body, headers, request.session_id)
+
+    async def _send_to(self, replica: Replica, url: str, body: Any, headers: dict[str, str], session_id: str) -> bytes:
+        sending = self._http.send(url, body, headers, self._timeout)
         try:
-            return await (sending if len(self.replicas.all) == 1 else replica.carry(sending, request.session_id))
+            return await (sending if len(self.replicas.all) == 1 else replica.carry(sending, session_id))
         except HttpFailure as failure:
             if failure.suggests_outage:
                 self.replicas.suspect(replica)
@@ -205,20 +241,31 @@ class Inference:
                     failure.retryable = await self.replicas.turns_out_down(replica)
             raise
 
-    def _use_token_in(self) -> None:
-        from envserver.workers.inference.token_in import TokenIn  # the chat path never pays for it
-
-        token_in = TokenIn(self._config, self.endpoint)
-        if self._prober.greeting_ids:
-            token_in.compare(GREETING, self._prober.greeting_ids)
-        self._route, self._prepare = token_in, token_in.prepare
-
     async def _is_up(self, replica: Replica) -> bool:
         try:
             await self._prober.probe(replica.url, self.endpoint)
         except HttpFailure as failure:
             return not failure.suggests_outage
+        except HostError:  # it cannot be asked, which is no news of it
+            return not replica.down
         return True
 
     async def _is_sampling(self, replica: Replica, seconds: float) -> bool:
         return await self._prober.is_sampling(replica.root, self.endpoint, seconds)
+
+
+class _TokenInWherePossible:
+    """A `Model` whose calls take token-in, but for those that only the chat route can serve."""
+
+    renders = True
+
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+
+    async def prepare(self, request: ModelRequest, earlier: Earlier | None = None) -> ModelRequest:
+        return await self._inference.prepare_for(request, earlier, token_in=True)
+
+    async def generate(self, request: ModelRequest, limit: TimeLimit) -> Generation:
+        if request.prompt_ids is None:
+            request = await self.prepare(replace(request, needs_count=False))
+        return await self._inference.generate(request, limit)

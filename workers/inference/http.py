@@ -2,6 +2,7 @@
 
 import asyncio
 import email.utils
+import errno
 import re
 import time
 from functools import lru_cache
@@ -11,14 +12,16 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from envserver.workers.errors import InferenceError
+from envserver.workers.errors import HostError, InferenceError
 from envserver.workers.inference.calls import ContextOverflow
 from envserver.workers.serializable import to_serializable
 
 _OVERFLOW = re.compile(
     r"maximum (context|model|allowed) length|context_length_exceeded|longer than the model's context"
-    r"|tokens=\d+ cannot be greater than"
+    r"|tokens=\d+ cannot be greater than|max_tokens must be at least 1, got 0"  # vLLM, with no room left
+    r"|exceed_context_size_error|exceeds the available context size"  # llama.cpp
 )
+_HOST_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _CONNECT_TIMEOUT = 10.0
 _parse_url = lru_cache(maxsize=64)(URL)
 
@@ -58,6 +61,8 @@ class Http:
             ):
                 content = await response.read()
         except aiohttp.ClientError as error:
+            if isinstance(error, OSError) and error.errno in _HOST_ERRORS:
+                raise HostError(f"this worker cannot open a connection: {error}") from None
             raise HttpFailure(f"no whole reply from {target.with_user(None)}: {error}") from None
         except TimeoutError:
             raise HttpFailure(f"no reply from {target.with_user(None)} in {timeout:g} s") from None

@@ -15,7 +15,7 @@ class OutsideModel:
 
     def __init__(self, url: str, config: RolloutConfig, http: Http) -> None:
         self._route = UntrainedRoute(extended=False)
-        self._url = self._route.url(url.rstrip("/"))
+        self._base_url = url.rstrip("/")
         self._config = config
         self._http = http
 
@@ -24,10 +24,10 @@ class OutsideModel:
 
     async def generate(self, request: ModelRequest, limit: TimeLimit) -> Generation:
         attempt = Attempt(request, 0, Labels())
-        body = self._route.body(attempt, request.sampling.max_tokens)
+        url, body = self._route.url(self._base_url, attempt), self._route.body(attempt, request.sampling.max_tokens)
 
         async def send() -> Generation:
-            response = await self._http.send(self._url, body, bearer(request.api_key), self._config.timeout.model_call)
+            response = await self._http.send(url, body, bearer(request.api_key), self._config.timeout.model_call)
             return await self._route.read(response, attempt)
 
         return await self._config.retries.model.run(send)

@@ -1,21 +1,16 @@
-"""Between messages and token ids, on the `renderers` package."""
+"""Between messages and token ids, in a model's format."""
 
 import json
 import uuid
 from typing import Any
 
-import renderers
-from pydantic import ValidationError
-from renderers.base import MODEL_RENDERER_MAP, merge_chat_template_kwargs
-
 from envserver.protocol.output import Message
-from envserver.workers.config import Choice
-from envserver.workers.errors import ConfigError, InferenceError
+from envserver.workers.errors import InferenceError
 from envserver.workers.inference.calls import Earlier, Tools
+from envserver.workers.inference.formats import Format
 from envserver.workers.inference.ids import pack_ids, unpack_ids
 from envserver.workers.inference.template import Template
 from envserver.workers.inference.tokenizer import Tokenizer
-from envserver.workers.options import describe
 from envserver.workers.serializable import to_serializable
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -23,33 +18,13 @@ _CALLABLE = ("ok", "unknown_tool", "invalid_json")
 """Attempts at a tool call that an agent can answer, if only with an error."""
 
 
-def choose(tokenizer: Tokenizer, choice: Choice) -> Any:
-    """The configuration of the renderer that `choice` names, or else of the model's own."""
-    name = choice.name if choice.name not in ("", "auto") else MODEL_RENDERER_MAP.get(tokenizer.name_or_path, "default")
-    options = choice.options
-    if (
-        name == "default"
-        and "<tool_call>" in tokenizer.chat_template
-        and tokenizer.convert_tokens_to_ids("<tool_call>")
-    ):
-        syntax = {"<function=": "qwen3.5", "<arg_key>": "glm", "": "qwen3"}
-        options = {"tool_parser": next(syntax[mark] for mark in syntax if mark in tokenizer.chat_template)} | options
-    try:
-        return type(renderers.config_from_name(name)).model_validate(options)
-    except ValidationError as error:
-        raise ConfigError(describe(error, "inference.renderer")) from None
-    except ValueError as error:
-        raise ConfigError(f"inference.renderer: {error}") from None
-
-
 class Rendering:
     """One renderer, with one set of template variables. Threads may share it."""
 
-    def __init__(self, tokenizer: Tokenizer, config: Any, variables: dict[str, Any]) -> None:
-        config = merge_chat_template_kwargs(config, variables)
+    def __init__(self, tokenizer: Tokenizer, model_format: Format, variables: dict[str, Any]) -> None:
         self._tokenizer = tokenizer
-        self._renderer = renderers.create_renderer(tokenizer, config)
-        self._template = Template(tokenizer, config.model_extra or {}) if config.name == "default" else None
+        self._renderer, for_template = model_format.renderer(variables)
+        self._template = None if for_template is None else Template(tokenizer, for_template)
         self.stop_ids: list[int] = self._renderer.get_stop_token_ids()
         self._stops = [pack_ids([stop]) for stop in self.stop_ids]
 
@@ -82,8 +57,26 @@ class Rendering:
             added = bridged.token_ids[len(known) :] if bridged and bridged.token_ids[: len(known)] == known else None
         return earlier.ids + pack_ids(added) if added else None
 
-    def parse(self, sampled_ids: bytes, prompt_ids: bytes, tools: Tools) -> Message:
-        return self._parse(unpack_ids(sampled_ids), self._current_turn(prompt_ids, len(prompt_ids) // 4), tools)
+    def parse(self, sampled_ids: bytes, prompt_ids: bytes, tools: Tools, *, keep_special: bool = False) -> Message:
+        """Make the message that an engine's chat route would: its text has no special tokens, and is never cut."""
+        sampled = unpack_ids(sampled_ids)
+        special = self._tokenizer.special_texts.keys() & sampled[:-1]
+        if not special.isdisjoint(self.stop_ids):  # with ignore_eos; a parser would stop at the first
+            sampled = [token for token in sampled[:-1] if token not in self.stop_ids] + sampled[-1:]
+        message = self._parse(sampled, self._current_turn(prompt_ids, len(prompt_ids) // 4), tools)
+        for token in () if keep_special else special:
+            for field in message.keys() & ("content", "reasoning_content"):
+                message[field] = message[field].replace(self._tokenizer.special_texts[token], "")
+        return message
+
+    def read_back(self, messages: list[Message], tools: Tools, reply: int) -> Message:
+        """Render a conversation, and parse the ids of `messages[reply]` as if they had been sampled."""
+        prompt, whole = unpack_ids(self.render(messages[:reply], tools)), unpack_ids(self.render(messages, tools))
+        start = next(
+            (at for at, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1]), len(prompt)
+        )
+        end = next((at + 1 for at in range(start, len(whole)) if whole[at] in self.stop_ids), len(whole))
+        return self.parse(pack_ids(whole[start:end]), pack_ids(whole[:start]), tools)
 
     def _parse(self, sampled: list[int], prompt: list[int], tools: Tools) -> Message:
         try:

@@ -1,4 +1,4 @@
-"""The routes that take token ids: vLLM's /v1/completions and SGLang's /generate."""
+"""The routes that take token ids: vLLM's /v1/completions and /inference/v1/generate, and SGLang's /generate."""
 
 import binascii
 import io
@@ -9,16 +9,21 @@ import numpy as np
 from msgspec import Raw, Struct
 
 from envserver.protocol.catalog import Endpoint
-from envserver.protocol.output import RoutedExperts, Usage
+from envserver.protocol.output import RoutedExperts, Rows, Usage
 from envserver.workers.errors import TokenError
 from envserver.workers.inference.calls import ModelRequest, Tokens
 from envserver.workers.inference.chat import extra_fields, sglang_adapter
 from envserver.workers.inference.ids import ABSENT, Ids
+from envserver.workers.inference.token_arrays import mask_array, top_arrays
 from envserver.workers.inference.tokens import checked, decoded, finished, only
 from envserver.workers.inference.versions import EngineSpan
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _SGLANG_REQUEST_FIELDS = ("cache_salt", "extra_key", "priority", "routing_key", "routed_dp_rank", "custom_labels")
+_SCALE_OUT_FIELDS = {
+    *("cache_salt", "priority", "min_tokens", "ignore_eos", "stop_token_ids", "return_weight_versions"),
+    *("chat_template_kwargs", "reasoning_effort", *_SAMPLING),
+}
 
 
 class Sampled(NamedTuple):
@@ -28,10 +33,12 @@ class Sampled(NamedTuple):
     experts: str | None
     """In base64."""
     versions: list[EngineSpan] | None
+    arrays: list[Rows]
 
 
 class _Logprobs(Struct, gc=False):
     token_logprobs: list[float]
+    top_logprobs: Raw = ABSENT
 
 
 class _Choice(Struct, gc=False):
@@ -46,6 +53,9 @@ class _Choice(Struct, gc=False):
 class _Completion(Struct, gc=False):
     choices: list[_Choice]
     usage: Usage | None = None
+
+
+_named_logprobs = msgspec.json.Decoder(list[dict[str, float]])
 
 
 class Vllm:
@@ -64,10 +74,12 @@ class Vllm:
             "model": call.model,
             "prompt": call.ids_text.write(prompt_ids),
             "max_tokens": max_tokens,
-            "logprobs": 0,
+            "logprobs": call.sampling.top_logprobs,
             "return_token_ids": True,
             "stream": False,
         }
+        if call.sampling.top_logprobs:
+            body["return_tokens_as_token_ids"] = True
         return body | {"routed_experts_prompt_start": max(0, call.inherited - 1)} if self._routed_experts else body
 
     def read(self, response: bytes, call: ModelRequest, prompt_ids: bytes) -> Sampled:
@@ -78,12 +90,88 @@ class Vllm:
             raise TokenError("the engine did not read the prompt ids that it was sent")
         logprobs = choice.logprobs.token_logprobs if choice.logprobs else []
         tokens = checked(prompt_ids, choice.token_ids or [], logprobs, completion.usage)
-        return Sampled(tokens, reason, choice.routed_experts, choice.weight_versions)
+        arrays = [mask_array(None, 0)] if call.sampling.sampling_mask else []
+        if call.sampling.top_logprobs and choice.logprobs:
+            named = decoded(_named_logprobs, bytes(choice.logprobs.top_logprobs), "a completion with top logprobs")
+            tops = [[(value, _id_in(name)) for name, value in position.items()] for position in named]
+            arrays += top_arrays(tops, call.sampling.top_logprobs, len(logprobs))
+        return Sampled(tokens, reason, choice.routed_experts, choice.weight_versions, arrays)
 
     def experts(self, data: bytes, rows: int) -> RoutedExperts | None:
         array = np.load(io.BytesIO(data), allow_pickle=False)
         fits = array.ndim > 1 and len(array) == rows and array.size
         return RoutedExperts(bytearray(array.tobytes()), array.dtype.str, list(array.shape)) if fits else None
+
+
+class _Entry(Struct, gc=False):
+    logprob: float
+    top_logprobs: Raw = ABSENT
+
+
+class _Entries(Struct, gc=False):
+    content: list[_Entry]
+
+
+class _Candidate(Struct, gc=False):
+    logprob: float
+    token_id: int | None = None
+    token: str = ""
+    """Before vLLM 0.32, the id is in here."""
+
+
+class _TokensChoice(Struct, gc=False):
+    finish_reason: str | None = None
+    token_ids: Ids | None = None
+    logprobs: _Entries | None = None
+    routed_experts: str | None = None
+    sampling_mask: list[Ids] | None = None
+    weight_versions: list[EngineSpan] | None = None
+
+
+class _Tokens(Struct, gc=False):
+    choices: list[_TokensChoice]
+    usage: Usage
+
+
+class VllmScaleOut(Vllm):
+    """The route that --enable-scale-out adds. It does not send the prompt back, and has versions and masks."""
+
+    path = "/inference/v1/generate"
+    _tokens_decoder = msgspec.json.Decoder(_Tokens)
+    _candidates_decoder = msgspec.json.Decoder(list[_Candidate])
+
+    @staticmethod
+    def takes(call: ModelRequest) -> bool:
+        """Whether the call has no field that only the OpenAI-style route would understand."""
+        has_format = call.options and call.options.get("response_format")
+        return not has_format and call.sampling.extra_body.keys() <= _SCALE_OUT_FIELDS
+
+    def request(
+        self, call: ModelRequest, prompt_ids: bytes, max_tokens: int | None, stop_ids: list[int]
+    ) -> dict[str, Any]:
+        max_tokens = max_tokens or self._context - len(prompt_ids) // 4
+        sampling, top = _sampling_fields(call, max_tokens, stop_ids), call.sampling.top_logprobs
+        sampling |= {"max_tokens": max_tokens, "logprobs": top and top + 1}  # the sampled token takes one place
+        sampling.pop("return_weight_versions", None)
+        if self._routed_experts:
+            sampling["routed_experts_prompt_start"] = max(0, call.inherited - 1)
+        body = {name: sampling.pop(name) for name in ("cache_salt", "priority") if name in sampling}
+        return body | {"model": call.model, "token_ids": call.ids_text.write(prompt_ids), "sampling_params": sampling}
+
+    def read(self, response: bytes, call: ModelRequest, prompt_ids: bytes) -> Sampled:
+        reply = decoded(self._tokens_decoder, response, "a generation")
+        choice = only(reply.choices)
+        reason = _ended(choice.finish_reason, choice.token_ids)
+        entries = choice.logprobs.content if choice.logprobs else []
+        tokens = checked(prompt_ids, choice.token_ids or [], [entry.logprob for entry in entries], reply.usage)
+        arrays = [mask_array(choice.sampling_mask, len(entries))] if call.sampling.sampling_mask else []
+        if call.sampling.top_logprobs:
+            arrays += top_arrays([*map(self._candidates, entries)], call.sampling.top_logprobs, len(entries))
+        return Sampled(tokens, reason, choice.routed_experts, choice.weight_versions, arrays)
+
+    def _candidates(self, entry: _Entry) -> list[tuple[float, int]]:
+        listed = decoded(self._candidates_decoder, bytes(entry.top_logprobs), "a generation with top logprobs")
+        return [(each.logprob, _id_in(each.token) if each.token_id is None else each.token_id) for each in listed]
 
 
 class _Finish(Struct, gc=False):
@@ -95,6 +183,8 @@ class _MetaInfo(Struct, gc=False):
     completion_tokens: int
     finish_reason: _Finish | None = None
     output_token_logprobs: list[tuple[float, int, Any]] = []
+    output_top_logprobs: list[list[tuple[float | None, int, Any]] | None] | None = None
+    output_token_sampling_mask: list[Ids] | None = None
     routed_experts: str | None = None
     weight_versions: list[EngineSpan] | None = None
 
@@ -115,6 +205,8 @@ class Sglang:
     def request(
         self, call: ModelRequest, prompt_ids: bytes, max_tokens: int | None, stop_ids: list[int]
     ) -> dict[str, Any]:
+        if self._endpoint.is_routed and not max_tokens:  # the router drops a null, and then 128 applies
+            max_tokens = (self._endpoint.max_model_len or 0) - len(prompt_ids) // 4
         sampling = _sampling_fields(call, max_tokens, stop_ids)
         sampling |= {"max_new_tokens": max_tokens, "top_k": call.sampling.top_k or -1}
         for name, its_name in (("seed", "sampling_seed"), ("min_tokens", "min_new_tokens")):
@@ -124,12 +216,18 @@ class Sglang:
             schema = wanted.get("json_schema", {}).get("schema", {"type": "object"})
             sampling["json_schema"] = msgspec.json.encode(schema).decode()
         body = {name: sampling.pop(name) for name in _SGLANG_REQUEST_FIELDS if name in sampling}
+        if self._endpoint.is_routed and "cache_salt" in body:  # it drops that too, but passes this on
+            body["extra_key"] = f"{body.pop('cache_salt')}{body.get('extra_key', '')}"
         body |= sglang_adapter(call.model, self._endpoint) | {
             "input_ids": call.ids_text.write(prompt_ids),
             "sampling_params": sampling,
             "return_logprob": True,
             "stream": False,
         }
+        if call.sampling.top_logprobs:
+            body["top_logprobs_num"] = call.sampling.top_logprobs
+        if call.sampling.sampling_mask:
+            body["return_sampling_mask"] = True
         if self._routed_experts:
             body |= {"return_routed_experts": True, "routed_experts_start_len": max(0, call.inherited - 1)}
         return body
@@ -143,7 +241,11 @@ class Sglang:
             raise TokenError("the reply's token ids are not those of its logprobs")
         logprobs = [entry[0] for entry in meta.output_token_logprobs]
         tokens = checked(prompt_ids, ids, logprobs, Usage(meta.prompt_tokens, meta.completion_tokens))
-        return Sampled(tokens, reason, meta.routed_experts, meta.weight_versions)
+        arrays = [mask_array(meta.output_token_sampling_mask, len(ids))] if call.sampling.sampling_mask else []
+        if call.sampling.top_logprobs:
+            tops = [[entry[:2] for entry in position] for position in meta.output_top_logprobs or () if position]
+            arrays += top_arrays(tops, call.sampling.top_logprobs, len(ids))
+        return Sampled(tokens, reason, meta.routed_experts, meta.weight_versions, arrays)
 
     def experts(self, data: bytes, rows: int) -> RoutedExperts | None:
         width, spare = divmod(len(data), rows * 4)  # it sends no shape, so layers and top-k stay one axis
@@ -161,6 +263,12 @@ def read_experts(route: Vllm | Sglang, sampled: Sampled, inherited: int) -> Rout
     if experts is None:
         raise TokenError(f"the reply's routed experts are not the {rows} rows that its tokens need")
     return experts
+
+
+def _id_in(name: str) -> int:
+    if not (digits := name.removeprefix("token_id:")).isdecimal():
+        raise TokenError("the reply's top logprobs do not name their tokens by id", retryable=False)
+    return int(digits)
 
 
 def _ended(reason: str | None, sampled: list[Any] | None) -> str:

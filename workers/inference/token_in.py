@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import os
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -24,17 +25,14 @@ from envserver.workers.inference.calls import (
     ModelRequest,
     RenderingRefused,
     Tokens,
+    Tools,
 )
+from envserver.workers.inference.chat import has_grammar
+from envserver.workers.inference.formats import Format
 from envserver.workers.inference.ids import unpack_ids
-from envserver.workers.inference.routes import Sampled, Sglang, Vllm, read_experts
+from envserver.workers.inference.rendering import Rendering
+from envserver.workers.inference.routes import Sampled, Sglang, Vllm, VllmScaleOut, read_experts
 from envserver.workers.inference.tokenizer import Tokenizer
-from envserver.workers.inference.versions import Span
-from envserver.workers.plugins import missing_extra
-
-try:
-    from envserver.workers.inference.rendering import Rendering, choose
-except ModuleNotFoundError as error:
-    raise missing_extra("--inference.client tokens", "renderers") from error
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -57,29 +55,45 @@ class TokenIn:
         options = config.inference
         self._context = endpoint.max_model_len
         self._wants_experts = options.routed_experts
-        self._route = (Sglang if endpoint.engine == "sglang" else Vllm)(endpoint, options.routed_experts)
+        self._is_as_chat = options.client == "auto"
+        kinds = [Sglang] if endpoint.engine == "sglang" else [VllmScaleOut, Vllm]
+        self._routes = [kind(endpoint, options.routed_experts) for kind in kinds]
+        self.paths = [route.path for route in self._routes]
+        """The routes that this kind of engine may have, best first. The last takes any call."""
+        self._best = self._routes[-1]
         self._tokenizer = Tokenizer(options.tokenizer or endpoint.tokenizer, _REMEDY)
-        self._renderer = choose(self._tokenizer, options.renderer)
+        self._format = Format(self._tokenizer, options.renderer)
         self._renderings = lru_cache(maxsize=32)(self._new_rendering)
         try:
             self._renderings("{}")
         except Exception as error:  # a renderer asserts that the tokenizer has its markers
             raise ConfigError(
-                f"the {self._renderer.name} renderer does not fit {self._tokenizer.name_or_path}: {error}"
+                f"the {self._format.name} renderer does not fit {self._tokenizer.name_or_path}: {error}"
             ) from error
 
-    def compare(self, messages: list[Message], engine_ids: bytes) -> None:
-        """Warn if we render `messages` otherwise than the engine did, and refuse another model's tokenizer."""
-        name, theirs = self._tokenizer.name_or_path, self._tokenizer.decode(unpack_ids(engine_ids))
-        if messages[-1]["content"] not in theirs:
-            raise ConfigError(f"{name} is not the tokenizer of the model that the inference server runs; {_REMEDY}")
-        try:
-            ours = self._renderings("{}").render(messages, None)
-        except Exception as error:
-            raise ConfigError(f"the chat template of {name} fails on a greeting: {error}") from error
-        if ours != engine_ids:
-            text = self._tokenizer.decode(unpack_ids(ours))
-            log.warning("prompts are rendered differently here than by the inference server", here=text, there=theirs)
+    def use(self, path: str) -> None:
+        """Prefer one of `paths` from now on."""
+        self._best = next((route for route in self._routes if route.path == path), self._routes[-1])
+
+    def check_tokenizer(self, messages: list[Message], engine_ids: bytes) -> None:
+        """Refuse another model's tokenizer, given the ids that the engine made of `messages`."""
+        self._tokenizer.check_reading(engine_ids, messages[-1]["content"])
+
+    def difference(self, messages: list[Message], tools: Tools, theirs: bytes | int) -> str:
+        """Say where our rendering first differs from the engine's ids, or from their number."""
+        ours = self._renderings("{}").render(messages, tools)
+        if theirs in (ours, len(ours) // 4):
+            return ""
+        if isinstance(theirs, int):
+            here, there = f"{len(ours) // 4} tokens", f"{theirs} tokens"
+        else:
+            texts = [self._tokenizer.decode(unpack_ids(ids)) for ids in (ours, theirs)]
+            start = max(0, len(os.path.commonprefix(texts)) - 20)  # noqa: RUF071
+            here, there = (repr(text[start : start + 60]) for text in texts)
+        return f"prompts are rendered differently here than by the inference server: {here} against {there}"
+
+    def read_back(self, messages: list[Message], tools: Tools, reply: int) -> Message:
+        return self._renderings("{}").read_back(messages, tools, reply)
 
     async def prepare(self, call: ModelRequest, earlier: Earlier | None = None) -> ModelRequest:
         try:
@@ -93,15 +107,16 @@ class TokenIn:
             _warn_of_tool_choice()
         if earlier:
             # Only a template has to read the whole conversation.
-            read = messages if self._renderer.name == "default" else messages[-earlier.later - 1 :]
+            read = messages if self._format.name == "default" else messages[-earlier.later - 1 :]
             extended = await _run(lambda: self._rendering(call).extend(earlier, messages, tools), _is_small(read))
             if extended:
-                return replace(call, prompt_ids=extended, inherited=len(earlier.ids) // 4)
+                return replace(call, prompt_ids=extended, is_rendered=True, inherited=len(earlier.ids) // 4)
         is_small = _is_small([*messages, *(tools or ())])
-        return replace(call, prompt_ids=await _run(lambda: self._rendering(call).render(messages, tools), is_small))
+        ids = await _run(lambda: self._rendering(call).render(messages, tools), is_small)
+        return replace(call, prompt_ids=ids, is_rendered=True)
 
-    def url(self, base_url: str) -> str:
-        return base_url.removesuffix("/v1") + self._route.path
+    def url(self, base_url: str, attempt: Attempt) -> str:
+        return base_url.removesuffix("/v1") + self._route(attempt.request).path
 
     def body(self, attempt: Attempt, max_tokens: int | None) -> dict[str, Any]:
         call, ids = attempt.request, _read_so_far(attempt)
@@ -109,29 +124,37 @@ class TokenIn:
             raise ContextOverflow(f"the prompt has {len(ids) // 4} tokens")
         if max_tokens and attempt.begun:
             max_tokens -= len(attempt.begun.tokens.sampled_ids) // 4
-        return self._route.request(call, ids, max_tokens, self._rendering(call).stop_ids)
+        return self._route(call).request(call, ids, max_tokens, self._rendering(call).stop_ids)
 
     async def read(self, response: bytes, attempt: Attempt) -> Generation:
         call = attempt.request
-        sampled = self._route.read(response, call, _read_so_far(attempt))
-        tokens, versions = _joined(attempt, sampled)
+        sampled = self._route(call).read(response, call, _read_so_far(attempt))
+        tokens, versions, arrays = whole = _joined(attempt, sampled)
         if sampled.finish_reason == "abort":
             count, context = len(tokens.sampled_ids) // 4, self._context or math.inf
             if count < min(call.sampling.max_tokens or math.inf, context - len(tokens.prompt_ids) // 4):
-                raise AbortedMidway(Begun(tokens, versions))
+                raise AbortedMidway(whole)
             sampled = sampled._replace(finish_reason="length")  # there is no room to go on in
         is_small = len(tokens.sampled_ids) // 4 < _FEW_TOKENS
-        message = await _run(
-            lambda: self._rendering(call).parse(tokens.sampled_ids, tokens.prompt_ids, call.tools), is_small
-        )
-        _cut_at_stop(message, call)
+        message = await _run(lambda: self._parse(call, tokens), is_small)
         reason = "tool_calls" if "tool_calls" in message and sampled.finish_reason == "stop" else sampled.finish_reason
         usage = Usage(len(tokens.prompt_ids) // 4, len(tokens.sampled_ids) // 4)
-        generation = Generation(message, reason, usage, tokens, versions=versions)
+        generation = Generation(message, reason, usage, tokens, None, versions, arrays, has_grammar(call))
         if self._wants_experts:
             is_small = len(sampled.experts or "") < _SMALL_EXPERTS
-            generation.experts = await _run(lambda: read_experts(self._route, sampled, call.inherited), is_small)
+            generation.experts = await _run(lambda: read_experts(self._best, sampled, call.inherited), is_small)
         return generation
+
+    def _route(self, call: ModelRequest) -> Vllm | Sglang:
+        return self._routes[-1] if isinstance(self._best, VllmScaleOut) and not self._best.takes(call) else self._best
+
+    def _parse(self, call: ModelRequest, tokens: Tokens) -> Message:
+        keeps = call.sampling.extra_body.get("skip_special_tokens") is False
+        message = self._rendering(call).parse(tokens.sampled_ids, tokens.prompt_ids, call.tools, keep_special=keeps)
+        _cut_at_stop(message, call)
+        if self._is_as_chat and "tool_calls" in message and (call.options or {}).get("parallel_tool_calls") is False:
+            del message["tool_calls"][1:]  # as vLLM's chat route does
+        return message
 
     def _rendering(self, call: ModelRequest) -> Rendering:
         extra = call.sampling.extra_body
@@ -142,7 +165,7 @@ class TokenIn:
         return self._renderings(json.dumps(variables) if variables else "{}")
 
     def _new_rendering(self, variables: str) -> Rendering:
-        return Rendering(self._tokenizer, self._renderer, json.loads(variables))
+        return Rendering(self._tokenizer, self._format, json.loads(variables))
 
 
 def _read_so_far(attempt: Attempt) -> bytes:
@@ -151,16 +174,19 @@ def _read_so_far(attempt: Attempt) -> bytes:
     return prompt_ids + attempt.begun.tokens.sampled_ids if attempt.begun else prompt_ids
 
 
-def _joined(attempt: Attempt, sampled: Sampled) -> tuple[Tokens, list[Span]]:
+def _joined(attempt: Attempt, sampled: Sampled) -> Begun:
     """Append this reply to what the aborted tries sampled, as one generation."""
     new = sampled.tokens
     versions = attempt.labels.spans(sampled.versions, len(new.sampled_ids) // 4, attempt.version)
     if attempt.begun is None:
-        return new, versions
-    begun, earlier_versions = attempt.begun
+        return Begun(new, versions, sampled.arrays)
+    begun, earlier_versions, earlier_arrays = attempt.begun
     offset = len(begun.sampled_ids) // 4
-    tokens = Tokens(begun.prompt_ids, begun.sampled_ids + new.sampled_ids, begun.logprobs + new.logprobs)
-    return tokens, [*earlier_versions, *((version, offset + start, offset + end) for version, start, end in versions)]
+    return Begun(
+        Tokens(begun.prompt_ids, begun.sampled_ids + new.sampled_ids, begun.logprobs + new.logprobs),
+        [*earlier_versions, *((version, offset + start, offset + end) for version, start, end in versions)],
+        [*earlier_arrays, *(replace(rows, start=offset) for rows in sampled.arrays)],
+    )
 
 
 async def _run(work: Callable[[], T], is_small: bool) -> T:

@@ -8,12 +8,14 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 import tokenizers
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from envserver.workers.errors import ConfigError
+from envserver.workers.inference.ids import unpack_ids
 
 
 def model_file(model: str, file: str, remedy: str) -> Path:
@@ -34,6 +36,24 @@ def model_file(model: str, file: str, remedy: str) -> Path:
         ) from error
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Added(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def vocabulary(model: str, remedy: str) -> dict[int, str]:
+    """Return the text of each id that a model's tokenizer has."""
+    file = msgspec.json.decode(model_file(model, "tokenizer.json", remedy).read_bytes())
+    pieces = file["model"]["vocab"]  # a Unigram model's is a list of texts and scores
+    pairs = pieces.items() if isinstance(pieces, dict) else ((piece[0], index) for index, piece in enumerate(pieces))
+    return {token_id: text for text, token_id in pairs} | {t["id"]: t["content"] for t in file.get("added_tokens", ())}
+
+
 class Tokenizer:
     """Its public names are those that `renderers` expects of a tokenizer."""
 
@@ -45,10 +65,12 @@ class Tokenizer:
         try:
             self._settings = json.loads(model_file(model, "tokenizer_config.json", remedy).read_bytes())
             backend = tokenizers.Tokenizer.from_file(str(path))
+            added = msgspec.json.decode(path.read_bytes(), type=_Added).added_tokens
         except ConfigError:
             raise
         except Exception as error:  # tokenizers raises the bare class
             raise ConfigError(f"the tokenizer of {model} cannot be read: {error}") from error
+        self.special_texts = {token.id: token.content for token in added if token.special}
         backend = _without_length_rules(backend)
         # tokenizers 1 needs compiling; a trainer's transformers holds that package at an earlier version.
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
@@ -78,7 +100,13 @@ class Tokenizer:
         return found
 
     def is_special(self, token_id: int) -> bool:
-        return bool(self.decode([token_id])) and not self.decode([token_id], skip_special_tokens=True)
+        return token_id in self.special_texts
+
+    def check_reading(self, engine_ids: bytes, text: str) -> None:
+        """Refuse this tokenizer unless it finds `text` in the ids that an engine made of it."""
+        if text not in self.decode(unpack_ids(engine_ids)):
+            problem = f"{self.name_or_path} is not the tokenizer of the model that the inference server runs"
+            raise ConfigError(f"{problem}; {self._remedy}")
 
     @cached_property
     def chat_template(self) -> str:

@@ -1,6 +1,8 @@
 """Which version of the policy sampled which tokens."""
 
+import hashlib
 import math
+import re
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +14,8 @@ from envserver.workers.errors import TokenError
 
 Span = tuple[int, int, int]
 """A version, and a half-open range of a turn's sampled tokens."""
+
+_VLLM_SALT = re.compile(r"[^/@\\\0]{1,128}")
 
 
 class EngineSpan(Struct, gc=False):
@@ -50,6 +54,8 @@ class Labels:
 def for_version(sampling: Sampling, policy: PolicyState, endpoint: Endpoint) -> Sampling:
     """Asks for the engine's spans, and keeps the call off what other weights left in the prefix cache."""
     extra = sampling.extra_body
-    salt = f"{extra['cache_salt']}/{policy.salt}" if "cache_salt" in extra else policy.salt
+    salt = policy.salt if extra.get("cache_salt") is None else f"{extra['cache_salt']}-{policy.salt}"
+    if not _VLLM_SALT.fullmatch(salt):
+        salt = hashlib.sha256(salt.encode(errors="backslashreplace")).hexdigest()
     asks = {"return_weight_versions": True} if endpoint.engine == "vllm" else {}  # SGLang needs no asking
     return replace(sampling, extra_body=extra | asks | {"cache_salt": salt})

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,8 @@ from envserver.workers.authoring.taskset import Task, Taskset, TasksetConfig
 from envserver.workers.config import Choice, RolloutConfig, TasksetChoice
 from envserver.workers.errors import ConfigError, InvalidTask, TasksetError
 from envserver.workers.harnesses.base import Harness, HarnessConfig
+from envserver.workers.harnesses.default import DefaultHarness
+from envserver.workers.inference.paths import Needs
 from envserver.workers.options import describe, nearest
 from envserver.workers.running.code_digest import code_digest
 from envserver.workers.running.sandboxes import Sandboxes
@@ -121,6 +124,13 @@ class Environment:
         if has_tools and harness.tool_access == "mcp":
             import envserver.workers.tools.mcp_route  # noqa: F401  (a second's import, kept off the running loop)
         return Hosts(taskset, harness.toolsets, harness.config, runtime, config.retries.runtime)
+
+    @cached_property
+    def needs(self) -> Needs:
+        """What its rollouts may ask of the model. Of a harness's own loop, nothing is known."""
+        is_own_loop = type(self.harness).run is not DefaultHarness.run
+        has_tools = bool(self.taskset.toolsets or self.taskset.config.tools or self.harness.toolsets)
+        return Needs((is_own_loop or bool(self.hosts)) and self.limits.max_turns != 1, is_own_loop or has_tools)
 
     @property
     def needs_setup(self) -> bool:

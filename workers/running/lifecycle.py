@@ -46,6 +46,8 @@ async def run_job(job: Job) -> list[RolloutOutput]:
     outputs = job.run.blank_outputs(job.attempt)
     try:
         job.environment.check_columns(job.spec.state_columns)
+        if job.spec.sampling.teacher:
+            job.services.teachers.named(job.spec.sampling.teacher)
         task = job.environment.task(job.run.example_id, job.spec.task)
         if job.spec.prefix:
             check_prefix(job.spec.prefix)
@@ -113,6 +115,19 @@ class RolloutRun:
         except RolloutFault:
             return
         self.errors.clear()  # earlier tries show in `attempt`
+        if teacher := self._job.spec.sampling.teacher:
+            await self._ask_teacher(teacher)
+
+    async def _ask_teacher(self, name: str) -> None:
+        agents, began = self.resources.agents, time.perf_counter()
+        turns = [(trace, turn) for trace in agents.traces.values() if trace.is_trained for turn in trace.turns]
+        has_media = any(trace.graph.media(turn.message) for trace, turn in turns)
+        try:
+            teacher = self._job.services.teachers.named(name)
+            await teacher.annotate(agents.branches, [turn for _, turn in turns], has_media=has_media)
+        except RolloutFault as fault:
+            self.score, self.errors = None, [as_error(fault, "score")]
+        self.timing.score += time.perf_counter() - began
 
     def finish(self) -> RolloutOutput:
         output, resources = self._output, self.resources
@@ -125,6 +140,7 @@ class RolloutRun:
         write_traces(output, agents.traces.values(), [turn for turn, _ in record.turns])
         if agents.replay:
             write_replay(output, agents.replay.has_diverged)
+        output.logprobs_mode = self._job.services.inference.endpoint.logprobs_mode if output.branches else ""
         write_rollout(output, resources.rollout, self._job.spec.state_columns)
         resources.release_rollout()
         output.errors = self.errors
@@ -156,7 +172,8 @@ class RolloutRun:
             self._output.rollout_id, self._task, job.environment, job.services
         )
         self._scripted = ScriptedModel(self._script, self._task, resources.rollout) if self._script else None
-        resources.add_agents(self._scripted or job.services.inference, self._settings)
+        model = job.services.inference.model_for(job.spec.sampling, several_turns=job.environment.needs.several_turns)
+        resources.add_agents(self._scripted or model, self._settings)
         resources.agents.replay = Replay(job.spec.prefix) if job.spec.prefix else None
         try:
             with Blame(InternalError, "envserver"):

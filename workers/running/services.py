@@ -1,9 +1,13 @@
 """What all of a worker's rollouts share."""
 
 import os
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
+from envserver.protocol.catalog import Endpoint
 from envserver.protocol.output import Message
 from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig, SideModel
@@ -12,6 +16,8 @@ from envserver.workers.inference.calls import Earlier, Generation, Model, ModelR
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
 from envserver.workers.inference.outside import OutsideModel
+from envserver.workers.inference.paths import Needs
+from envserver.workers.inference.teachers import Teachers
 from envserver.workers.scoring.grader_pool import Graders
 from envserver.workers.timing.time_limit import TimeLimit
 
@@ -38,6 +44,13 @@ class Services:
         self.graders = graders
         self.http = Http()
         self.inference = Inference(config, self.http)
+        self.teachers = Teachers(config, self.http)
+
+    async def connect(self, needs: Collection[Needs], known: Endpoint | None = None) -> None:
+        """Connect to the policy's servers and the teachers'. `known` is what the pool has learnt of them."""
+        inference = self.inference
+        await inference.connect(known, Needs(*map(any, zip(*needs, strict=True))))
+        inference.endpoint = replace(inference.endpoint, teachers=await self.teachers.connect(inference.endpoint))
 
     @cached_property
     def proxy(self) -> "Proxy":
@@ -69,4 +82,5 @@ class Services:
             await self.proxy.close()
         self.graders.close()
         self.inference.replicas.close()
+        self.teachers.close()
         await self.http.close()

@@ -172,10 +172,11 @@ class Session:
     async def _admit(self, request: ModelRequest, node: int) -> tuple[ModelRequest, str]:
         """Stop the rollout, or fit the request into the room left. Also return the limit that would cut it short."""
         trace, limits, outcome = self.trace, self._settings.limits, self._outcome
-        if self._model.renders or limits.max_input_tokens or limits.max_total_tokens:
+        needs_count = bool(limits.max_input_tokens or limits.max_total_tokens)
+        if self._model.renders or needs_count:
             earlier = trace.earlier(node, request.tools) if self._model.renders else None
             with outcome.time_limit.stopped():
-                request = await self._model.prepare(request, earlier)
+                request = await self._model.prepare(replace(request, needs_count=needs_count), earlier)
         while self._open and could_overshoot(limits, trace, [*self._open, request]):
             self._call_ended = self._call_ended or asyncio.Event()
             await self._call_ended.wait()

@@ -9,6 +9,7 @@ from envserver.protocol.output import (
     Message,
     RoutedExperts,
     Turn,
+    add_rows,
     branch_leads_to,
     extend_branch,
     label_branch,
@@ -78,9 +79,11 @@ class Trace:
         """Records a call whose messages end at `node`. Returns how many prompt tokens it added."""
         previous = self.continued(node)[0] if self.turns else None
         turn = Turn(generation.finish_reason, generation.usage, self.graph.add_reply(generation.message, node))
-        turn.agent, turn.replayed = self.agent, replayed
+        turn.agent, turn.replayed, turn.constrained = self.agent, replayed, generation.is_constrained
         if generation.tokens:
             seen = self._place(turn, node, generation.tokens, previous)
+            for rows in generation.arrays:
+                add_rows(self.branches[turn.branch or 0], rows, turn.start)
             if generation.experts:
                 self._add_experts(turn, generation.experts, previous)
         else:

@@ -44,6 +44,12 @@ class SamplingOptions(Options):
     """Text that ends a reply. In a TOML file it may be a list."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """Further fields for the inference server, such as chat_template_kwargs."""
+    top_logprobs: int = 0
+    """Save this many of the likeliest tokens for each sampled one, with their logprobs."""
+    sampling_mask: bool = False
+    """Save the ids that each token was drawn from."""
+    teacher: str | None = None
+    """Save the logprobs that this one of the --teachers gives to the sampled tokens."""
 
     @model_validator(mode="after")
     def _in_range(self) -> Self:

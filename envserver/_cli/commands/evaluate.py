@@ -14,6 +14,7 @@ from envserver._cli.progress import progress
 from envserver._evaluation.plan import Plan, choose_examples
 from envserver._evaluation.recorder import Recorder
 from envserver._evaluation.run import Evaluation
+from envserver._evaluation.saved_run import METADATA, read_metadata
 from envserver.protocol.client import AsyncClient
 from envserver.protocol.messages import ServerInfo
 from envserver.workers.errors import ConfigError
@@ -58,7 +59,7 @@ async def _start_server(settings: EvalSettings, stack: AsyncExitStack) -> str:
     config = settings.serve_config()
     if settings.uses_embedded_model and settings.sampling.max_tokens is None:
         log.info(f"the embedded model's replies are cut at {EMBEDDED_MAX_TOKENS} tokens; see --sampling.max-tokens")
-    return (await stack.enter_async_context(Server(config))).address
+    return (await stack.enter_async_context(Server(config, is_for_training=False))).address
 
 
 async def _evaluate(settings: EvalSettings, recorder: Recorder | None) -> int:
@@ -89,7 +90,20 @@ async def _evaluate_on(client: AsyncClient, settings: EvalSettings, recorder: Re
         raise ConfigError(f"none of the {summary.rollouts} rollouts could be scored")
 
 
+def _with_saved_client(settings: EvalSettings) -> EvalSettings:
+    """Finish a run with the chat client if it began with it, as runs did while that was the default."""
+    folder, inference = settings.output, settings.inference
+    is_resumed = settings.resume and folder and (folder / METADATA).is_file()
+    if not folder or not is_resumed or "client" in inference.model_fields_set:
+        return settings
+    match read_metadata(folder).settings:
+        case {"inference": {"client": "chat"}}:
+            return settings.model_copy(update={"inference": inference.model_copy(update={"client": "chat"})})
+    return settings
+
+
 def _run(settings: EvalSettings) -> int:
+    settings = _with_saved_client(settings)
     with ExitStack() as closing:
         folder, defaults = settings.output, EvalSettings.parse({}).to_record()
         recorder = Recorder(folder, settings.resume, settings.to_record(), defaults, closing) if folder else None

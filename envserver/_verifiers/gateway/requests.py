@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from envserver.protocol.errors import RequestError
 from envserver.protocol.messages import ServerInfo
-from envserver.protocol.request import Sampling
+from envserver.protocol.request import SAMPLING_FIELDS
 
 _SHIM = "the trainer must load the taskset that `envserver gateway --print-shim` writes"
 
@@ -73,7 +73,7 @@ def example_of(run: RunRequest, info: ServerInfo) -> Example:
 def sampling_of(run: RunRequest) -> dict[str, Any]:
     """Returns a request's sampling values. `verifiers` sends the engine's own fields beside the standard ones."""
     given = {name: value for name, value in run.sampling.items() if value is not None}
-    standard = set(Sampling.__struct_fields__) - {"extra_body"}
+    standard = SAMPLING_FIELDS - {"extra_body"}
     extra = {name: value for name, value in given.items() if name not in standard}
     return {name: value for name, value in given.items() if name in standard} | {"extra_body": extra}
 

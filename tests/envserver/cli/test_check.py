@@ -89,7 +89,7 @@ def test_tempered_logprobs_are_not_compared_with_a_prompt_s(tmp_path):
 def test_a_branch_that_filled_the_context_is_scored(tmp_path):
     with TokenEngine(write_tokenizer(tmp_path), lambda prompt: "x" * 500, "sglang", max_model_len=400) as engine:
         evaluate(engine.url, tmp_path / "run", "--model", "base", max_tokens=400)
-        assert {len(call.prompt_ids + call.token_ids) for call in engine.calls} == {400}
+        assert {len(call.prompt_ids + call.token_ids) for call in engine.calls} == {398}  # SGLang stops short
         engine.script = lambda prompt: "Paris"
         assert check(engine.url, tmp_path / "run")[1]["saved run"].startswith("ok ")
 

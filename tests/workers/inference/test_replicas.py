@@ -5,12 +5,14 @@ import pytest
 
 from envserver import ConfigError
 from envserver.protocol.catalog import Endpoint
+from envserver.protocol.policy import PolicyState
+from envserver.protocol.request import Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import TokenError
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
-from envserver.workers.inference.versions import EngineSpan, Labels
-from tests.support.engine import Fail, StandIn, _error
+from envserver.workers.inference.versions import EngineSpan, Labels, for_version
+from tests.support.engine import Fail, StandIn, _error, vllm_refusal
 from tests.support.rollouts import rollout, worker
 from tests.support.updates import TURNS, Chat
 
@@ -116,3 +118,20 @@ async def test_a_worker_whose_key_is_refused_does_not_join():
         with pytest.raises(ConfigError, match="refuses this host's key"):
             await Inference(RolloutConfig(inference_url=engine.url), http).connect(Endpoint("stand-in", True))
         await http.close()
+
+
+async def test_a_missing_key_names_its_variable(monkeypatch):
+    class Guarded(StandIn):
+        async def _models(self, request):
+            return _error(Fail(401))
+
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with Guarded() as engine, pytest.raises(ConfigError, match="set OPENAI_API_KEY"):
+        await rollout(Chat, engine.url)
+
+
+@pytest.mark.parametrize("salt", ["7", "a/b@c", "x" * 128])
+def test_a_caller_s_salt_and_the_version_s_make_one_that_vllm_takes(salt):
+    sampling, endpoint = Sampling(extra_body={"cache_salt": salt}), Endpoint("model", True)
+    joined = [for_version(sampling, PolicyState(1, salt=own), endpoint).extra_body for own in ("1-ab-0", "2-ab-0")]
+    assert joined[0] != joined[1] and not vllm_refusal(joined[0], 1, 1, 9)

@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-from structlog.testing import capture_logs
 
 from envserver import ConfigError
 from envserver.workers.config import RolloutConfig
@@ -71,7 +70,8 @@ async def test_a_bridge_gives_the_ids_of_a_fresh_rendering(engine, renderer, max
         ("<think></think>so", "so"),
         ("<think>hm", ""),
         ([0xF0, 0x9F], "\ufffd"),
-        ("a<|im_start|>b", "a<|im_start|>b"),
+        ("a<|im_start|>b", "ab"),
+        (list(b"a<|im_start|>b"), "a<|im_start|>b"),
         ("", ""),
     ],
 )
@@ -270,9 +270,9 @@ async def test_another_model_s_tokenizer_is_refused(engine, tmp_path_factory):
 
 async def test_a_template_other_than_the_engine_s_is_warned_of(engine, tmp_path_factory):
     other = write_tokenizer(tmp_path_factory.mktemp("other"), "Listen. " + CHATML)
-    with capture_logs() as logs:
-        await converse(chat_for(1), engine, **through(engine, "tokens", tokenizer=str(other)))
-    assert [entry["here"][:7] for entry in logs if "rendered differently" in entry["event"]] == ["Listen."]
+    async with worker(Scored, engine.url, **through(engine, "tokens", tokenizer=str(other))) as run:
+        [warning] = run.endpoint.warnings
+    assert "rendered differently" in warning and "'Listen. " in warning
 
 
 async def test_a_server_without_ids_is_refused():
@@ -282,7 +282,7 @@ async def test_a_server_without_ids_is_refused():
 
 def test_options_of_the_tokens_client_need_it():
     with pytest.raises(ConfigError, match=r"need --inference\.client tokens"):
-        RolloutConfig.parse({"inference": {"routed_experts": True}})
+        RolloutConfig.parse({"inference": {"client": "chat", "routed_experts": True}})
 
 
 def test_a_tokenizer_s_saved_truncation_is_ignored(tmp_path):

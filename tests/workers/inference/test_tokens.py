@@ -102,6 +102,7 @@ async def test_the_trainer_s_sampling_is_sent_in_full_and_overrides_the_agent_s(
         "return_token_ids": True,
         "presence_penalty": 0,
         "frequency_penalty": 0,
+        "max_tokens": engine.max_model_len,
         "stop": "b",
         "tool_choice": "none",
         "cache_salt": "7",

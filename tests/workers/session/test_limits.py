@@ -50,10 +50,10 @@ async def test_a_limit_is_exact_and_the_rollout_is_still_scored(engine, limit, v
 @pytest.mark.parametrize("max_tokens", [None, 30, 5000])
 @pytest.mark.parametrize("turns", [2, 9])
 async def test_a_full_context_truncates_whatever_maximum_was_asked_for(engine, max_tokens, turns):
-    engine.max_model_len = 60
+    engine.max_model_len = 61 if engine.kind == "vllm" else 63  # SGLang keeps two tokens back
     output = await converse(chat_for(turns), engine, sampling={"max_tokens": max_tokens}, **engine.options)
     assert (output.stop_condition, output.is_truncated, output.reward) == ("context_length", True, 1)
-    assert used(output) == (46, 14)
+    assert used(output) == (46, 15)
 
 
 async def test_a_limit_past_the_context_is_clipped(engine):

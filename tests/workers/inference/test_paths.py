@@ -1,0 +1,177 @@
+"""The default client: which path each call takes, and what start-up says of the engine."""
+
+import subprocess
+import sys
+
+import pytest
+
+from envserver.workers.inference.cautions import path_taken, training_cautions
+from tests.support.conversations import Scored, assert_exact, chat_for, converse, harness_of, user
+from tests.support.engine import Say, StandIn
+from tests.support.rollouts import worker
+from tests.support.token_engine import CHATML, MARKERS, Sample, TokenEngine, write_tokenizer
+from tests.support.updates import Chat
+
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+IMAGE = user([{"type": "image_url", "image_url": {"url": "data:"}}])
+NO_TOOLS = CHATML[CHATML.index("{% for m") :]
+
+
+@pytest.fixture(params=["vllm", "sglang"])
+def engine(request, tmp_path):
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: list(b"the sum"), request.param) as engine:
+        yield engine
+
+
+def paths(engine):
+    return ["chat" if "messages" in call.body else "ids" for call in engine.calls]
+
+
+async def examined(engine, tools=TOOLS, **settings):
+    """Returns the endpoint as start-up found it, after a rollout of two turns."""
+    async with worker(
+        Scored, engine.url, harness=harness_of(chat_for(2, tools=tools)), model="base", **settings
+    ) as run:
+        await run()
+        return run.endpoint
+
+
+async def test_a_multi_turn_rollout_takes_token_in_and_a_single_turn_loads_no_tokenizer(engine):
+    async with worker(Chat, engine.url, model="base") as run:
+        [output] = await run()
+        assert "take token-in" in path_taken(run.endpoint)
+    assert_exact(output, engine.calls)
+    assert (len(output.branches), paths(engine)) == (1, ["ids"] * 3)
+    (engine.folder / "tokenizer.json").write_text("{")
+    async with worker(Scored, engine.url, model="base") as run:
+        await run()
+        assert not path_taken(run.endpoint)
+    assert paths(engine)[3:] == ["chat"]
+
+
+async def test_what_only_the_chat_route_can_do_takes_it(engine):
+    async def agent(session):
+        messages = [user("Hi")]
+        await session.complete(messages, TOOLS, {"tool_choice": "required"})
+        for said in (user("More."), IMAGE, user("More."), None):
+            messages += [(await session.complete(messages, TOOLS)).message, said]
+
+    output = await converse(agent, engine, model="base")
+    assert_exact(output, engine.calls)
+    assert paths(engine) == ["chat", "ids", "ids", "chat", "chat"]
+    assert [turn.constrained for turn in output.trajectory] == [True, False, False, False, False]
+    await converse(chat_for(1), engine, model="base", sampling={"extra_body": {"documents": []}})
+    assert paths(engine)[5:] == ["chat"]
+
+
+@pytest.mark.parametrize("client", ["chat", "tokens"])
+@pytest.mark.parametrize(("kind", "constrained"), [("json_object", True), ("text", False)])
+async def test_a_turn_says_whether_a_grammar_constrained_it(engine, client, kind, constrained):
+    async def agent(session):
+        await session.complete([user("Hi")], None, {"response_format": {"type": kind}})
+
+    output = await converse(agent, engine, model="base", inference={"client": client})
+    assert output.trajectory[0].constrained == constrained
+
+
+@pytest.mark.parametrize(
+    ("ours", "tools", "words"),
+    [
+        (CHATML.replace("m.role", "m.role | replace('assistant', 'bot')"), None, "multi-turn rollouts take the chat"),
+        (CHATML.replace("tools | tojson", "tools"), TOOLS, "calls with tools take the chat"),
+    ],
+)
+async def test_another_rendering_than_the_engine_s_means_chat(engine, tmp_path_factory, ours, tools, words):
+    folder = write_tokenizer(tmp_path_factory.mktemp("ours"), ours)
+    line = path_taken(await examined(engine, tools, inference={"tokenizer": str(folder)}))
+    assert words in line and "rendered differently" in line
+    assert paths(engine) == ["chat"] * 2
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize("engine_parses", [True, False])
+async def test_tool_calls_that_we_cannot_parse_are_left_to_the_engine(tmp_path, kind, engine_parses):
+    folder = write_tokenizer(tmp_path, CHATML.replace("tool_call>", "invoke>"), MARKERS[:3])
+    with TokenEngine(folder, kind=kind) as engine:
+        engine.has_tool_parser = engine_parses
+        endpoint = await examined(engine, None)
+        assert paths(engine) == ["ids"] * 2 and "no parser" in path_taken(endpoint)
+        assert ["--tool-call-parser" in warning for warning in endpoint.warnings] == [True] * (not engine_parses)
+
+
+async def test_an_engine_with_no_tool_parser_is_no_matter_if_we_have_one(engine):
+    engine.has_tool_parser = False
+    assert (await examined(engine)).warnings == ()
+    assert paths(engine) == ["ids"] * 2
+
+
+@pytest.mark.parametrize("client", ["auto", "chat", "tokens"])
+async def test_a_template_that_drops_tools_is_warned_of(tmp_path, client):
+    with TokenEngine(write_tokenizer(tmp_path, NO_TOOLS)) as engine:
+        [warning] = (await examined(engine, inference={"client": client})).warnings
+    assert "drops tools" in warning
+
+
+async def test_a_model_with_no_tokenizer_at_hand_takes_chat():
+    with StandIn() as engine:
+        async with worker(Chat, engine.url) as run:
+            assert (await run())[0].reward == 3
+            assert "give --inference.tokenizer" in path_taken(run.endpoint)
+
+
+@pytest.mark.parametrize("client", ["chat", "tokens"])
+@pytest.mark.parametrize("is_sound", [True, False])
+async def test_start_up_finds_what_would_spoil_training(engine, client, is_sound):
+    engine.processed = engine.obeys_seeds = engine.scale_out = is_sound
+    async with worker(Scored, engine.url, model="base", inference={"client": client}) as run:
+        [output] = await run()
+    assert output.logprobs_mode == run.endpoint.logprobs_mode == ("processed" if is_sound else "raw")
+    said = " ".join(training_cautions(run.endpoint))
+    assert ("logprobs are raw" in said, "seeds do nothing" in said) == (not is_sound, not is_sound)
+    assert ("no weight versions" not in said) == (engine.kind == "sglang" or (is_sound and client == "tokens"))
+
+
+@pytest.mark.parametrize("client", ["auto", "tokens"])
+@pytest.mark.parametrize("how", [{"routed": True}, {"has_chat": False}], ids=str)
+async def test_sglang_gives_ids_behind_its_router_and_with_no_tokenizer(tmp_path, client, how):
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: "x" * 999, "sglang", max_model_len=300) as engine:
+        vars(engine).update(how)
+        async with worker(Scored, engine.url, model="base", inference={"client": client}) as run:
+            [output] = await run(sampling={"extra_body": {"cache_salt": "7"}})
+    assert_exact(output, engine.calls)
+    assert (len(output.branches[0]), run.endpoint.max_model_len, run.endpoint.engine) == (298, 300, "sglang")
+    assert engine.calls[0].body["extra_key" if engine.routed else "cache_salt"] == "7"
+
+
+async def test_the_chat_client_reads_sglang_s_weight_versions(tmp_path):
+    def relabel(response):
+        response["metadata"]["weight_versions"][0]["version"] = "99"
+
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: Sample("Hi", edit=relabel), "sglang") as engine:
+        output = await converse(chat_for(1), engine, model="base", inference={"client": "chat"})
+    assert output.policy_version == 99
+
+
+@pytest.mark.parametrize(("sent", "read"), [(None, "{}"), ({"a": "é"}, '{"a": "é"}')])
+async def test_tool_arguments_that_are_null_or_an_object_are_read(sent, read):
+    def replace_arguments(response):
+        response["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] = sent
+
+    with StandIn(lambda body: Say(tool_calls=[("add", {})], edit=replace_arguments)) as engine:
+        output = await converse(chat_for(1, tools=TOOLS), engine)
+    assert output.completion[0]["tool_calls"][0]["function"]["arguments"] == read
+
+
+def test_a_model_s_own_template_needs_no_extra(tmp_path):
+    script = f"""
+import sys
+sys.modules["renderers"] = None
+from envserver.workers.config import Choice
+from envserver.workers.inference.rendering import Format, Rendering, Tokenizer, pack_ids
+tokenizer = Tokenizer({str(write_tokenizer(tmp_path))!r}, "")
+tokenizer.name_or_path = "Qwen/Qwen3-0.6B"
+ids = pack_ids(tokenizer.encode('<think>hm</think><tool_call>{{"name": "add"}}</tool_call><|im_end|>'))
+reply = Rendering(tokenizer, Format(tokenizer, Choice()), {{}}).parse(ids, b"", {TOOLS})
+print(reply["reasoning_content"], *reply["tool_calls"][0]["function"].values())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["hm", "add", "{}"]
