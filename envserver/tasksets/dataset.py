@@ -131,9 +131,13 @@ class Dataset(Taskset[DatasetTask, DatasetConfig]):
         if grader == "number":
             gold_number(task.answer)
         elif grader == "math":
-            _equivalence().check_gold(task.answer)
+            self._check_formula(task.answer)
         elif grader == "choice":
             _gold_letter(task)
+
+    @cached_property
+    def _check_formula(self) -> Any:
+        return _equivalence().GoldChecker()
 
     def _grader_of(self, task: DatasetTask) -> Grader:
         if isinstance(task, _ChoiceTask):

@@ -31,7 +31,7 @@ class Math(Taskset[MathTask, MathConfig]):
 
         super().__init__(config)
         equivalence.warm_up()
-        self._is_correct, self._check_gold = equivalence.is_correct, equivalence.check_gold
+        self._is_correct, self._check_gold = equivalence.is_correct, equivalence.GoldChecker()
 
     def load_tasks(self) -> Sequence[MathTask]:
         return tasks_from_rows(self.config, self._task, self.config.columns("problem"), self._check)

@@ -22,6 +22,7 @@ _CLOCK = re.compile(r"0?(\d|1\d|2[0-4]):([0-5]\d)(?: ?(?:\\[a-z]+\{ ?)?([ap])\.?
 _BASE = re.compile(r"([\dA-F]+)_\{?(\d+)\}?")
 _ARITHMETIC = re.compile(r"(?=.*\d)(?:[-+*/^(){}.\d ]|\\(?:frac|sqrt|cdot|times|pi))+")
 _DIGITS = 100
+_MOST_PARSED_AT_START_UP = 500
 
 
 def warm_up() -> None:
@@ -40,6 +41,8 @@ def is_correct(reply: str, gold: str, problem: str = "", form: Form | None = Non
     final = final_answers(reply, form)
     if len(final) == 1 and "," in gold and "," not in final[0] and final == (boxes := boxed(reply))[-1:]:
         final = boxes  # a list's items may be boxed far apart
+    if len(final) > 1 and not re.search("[A-E]", gold):  # the letter of the option that it has just given
+        final = [answer for answer in final if not re.fullmatch(r"[*(]*[A-E][*)]*", answer)]
     answers = [_plain_answer(answer, gold) for answer in final]
     if not answers or not all(answers):
         return False
@@ -58,19 +61,28 @@ def check_gold(gold: str) -> None:
         raise ValueError("the gold answer is empty")
     if latex.words(plain) or _CLOCK.fullmatch(plain) or _BASE.fullmatch(plain):
         return
-    # Parsing takes milliseconds, and a data set's answers have few shapes once their numbers are alike.
-    shape = re.sub(r"(?<![,\d])\d+", "1", plain)
-    if not _can_be_parsed(shape) and not _can_be_parsed(plain):
-        raise ValueError(f"the gold answer {gold[:80]!r} cannot be parsed")
-
-
-@functools.lru_cache(maxsize=4096)
-def _can_be_parsed(gold: str) -> bool:
     try:
-        _parse(latex.without_unit(gold), _tells_case(gold))
+        _parse(latex.without_unit(plain), _tells_case(plain))
     except Exception:
-        return False
-    return True
+        raise ValueError(f"the gold answer {gold[:80]!r} cannot be parsed") from None
+
+
+class GoldChecker:
+    """Checks a data set's gold answers at start-up, within a few seconds, though parsing one takes milliseconds.
+
+    Answers that differ only in their digits have one shape, and one of them that parses stands for the rest.
+    """
+
+    def __init__(self) -> None:
+        self._good_shapes: set[str] = set()
+        self._parsed = 0
+
+    def __call__(self, gold: str) -> None:
+        shape = re.sub(r"(?<![,\d])\d+", "1", gold)
+        if not gold or (shape not in self._good_shapes and self._parsed < _MOST_PARSED_AT_START_UP):
+            self._parsed += 1
+            check_gold(gold)
+            self._good_shapes.add(shape)
 
 
 @functools.lru_cache(maxsize=16)

@@ -54,7 +54,8 @@ _NOT_A_UNIT = (
 )
 _EXPLANATION = re.compile(
     r"\b(?:because|since|which|for|per|in|after|from|with|on|at|over|every|each|out of|when|given)\b"
-    r"|(?<!well )\bas\b(?! well)|, not\b|\([^()]*(?:[*+=/]|\b(?:at|each|times|plus|minus)\b)"
+    r"|(?<!well )\bas\b(?! well)|, (?:not|so)\b|(?:;| -) [a-z]{2}(?<!or)"
+    r"|\([^()]*(?:[*+=/]|\b(?:at|each|times|plus|minus)\b)"
 )
 _OPENING_CLAUSE = re.compile(
     r"^\W*(?:so,? |therefore,? )?(?:after|with|if|since|in|for|at|over|on|when|by|from)\b.*?, "
@@ -140,7 +141,7 @@ def _closing_number(reply: str, question: str) -> Fraction | None:
 
 def _in_sentence(sentence: str) -> Fraction | None:
     plain = _without_markup(sentence)
-    if (bold := _BOLD.findall(sentence)) and not _DOUBT.search(plain):
+    if (bold := _BOLD.findall(sentence)) and re.search("[a-z]", plain) and not _DOUBT.search(plain):
         return _only_number(_without_markup(", ".join(bold)))
     main_clause = _OPENING_CLAUSE.sub("", plain)
     return _only_number(main_clause if re.match(r"\W*[a-z]{2}.*\d", main_clause) else plain)

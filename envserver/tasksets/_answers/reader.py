@@ -21,13 +21,14 @@ Form = Literal["box", "tag", "hashes", "label", "prose"]
 _MOST_MARKERS = 100
 _NEARBY = 300
 _MARKER = re.compile(
-    r"""(?=[\\<\#aA])(?:
+    r"""(?=[\\<\#aoc])(?:
       (?P<box>    \\(?:boxed|fbox|framebox)\s?\{ | \\boxed\ (?=-?(?:\d|\\[dt]?frac|\\sqrt|\\pi)) )
     | (?P<tag>    <answer> )
     | (?P<hashes> (?<!\#)\#{4}(?!\#) )
-    | (?P<label>  answer[*_}"]{0,2}\ ?[:=\uff1a] | ^A:
+    | (?P<label>  answer[*_}"]{0,2}\ ?[:\uff1a] | ^(?-i:A):
                 | (?:(?<=final\ )|(?<=[*\#]\ )|(?<=\*)|^)answer[*_}]{0,2}\ ?\r?$ )
-    | (?P<prose>  (?<!this\ )(?<!that\ )answer[*_]{0,2}\ (?:is|(?:would|will|should|must)\ be)\b ))""",
+    | (?P<prose>  (?<!this\ )(?<!that\ )answer[*_]{0,2}\ (?:is|(?:would|will|should|must)\ be)\b
+                | (?<=correct\ )(?:option|choice)\ is\b ))""",
     re.VERBOSE | re.IGNORECASE | re.MULTILINE,
 )
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -37,6 +38,7 @@ _BEFORE_ANSWER = re.compile(
 )
 _DISPLAY = re.compile(r"\$\$[^$]++\$\$|\\\[(?:[^\\]|\\[^][])++\\\]|```\w*\n(?P<code>[^`]++)```")
 _SENTENCE = re.compile(r'(?:\{[^{}\n]*+\}|(?!,\s*"\w+":|(?<=[!?]) [A-Z]|\.[*_]*(?:\s|$))[^\n])*+')
+_OPENING_MARKUP = re.compile(r"(?:[\s*_$]|\\[\[(]|\\begin\{[a-z*]+\})*")
 _LINE = re.compile(r"[^\n]*+")
 _VALUE = r"[-\u2212+*_`\"(\[ ]*+(?:\.?\d|[$\\€£]|[A-Za-z] ?=|[A-J]\b(?! (?!or\b|and\b)[a-z]))"
 _STARTS_AS_VALUE = re.compile(
@@ -60,6 +62,8 @@ _OFFER_AFTER = re.compile(
 )
 """What leads from an answer to another: a word such as `or`, a comma, or nothing at all before a bare value."""
 _OFFER_BEFORE = re.compile(r"(?:(?<![\w.])(-?[\d.,/]*\d|[A-J])(?:[$ )]|\\\))+or|\b(not))(?:[$ *]|\\\()+$")
+_DISOWNED = re.compile(r"\d|(?:[$*]|\\\))*(?:\?| (?:is|was) (?:wrong|incorrect)\b)")
+_DENIAL = re.compile(r"(?i)\b(?:no|not|or|cannot|none|unknown|impossible|undefined)\b|n't\b")
 _ENDS_IN_HEDGE = re.compile(rf"{_HEDGE}(?:{_MARKUP}|{_FILLER})*+$")
 
 
@@ -85,7 +89,7 @@ def final_answers(text: str, form: Form | None = None, whole_lines: bool = False
     final = [marks.pop()]
     if marks and _restates(final[0], marks[-1]):
         final = [marks.pop()]
-    while marks and _is_beside(marks[-1], text[marks[-1].end : final[0].start]):
+    while marks and _is_beside(text, marks[-1], final[0]):
         final.insert(0, marks.pop())
     if form and all(mark.form != form for mark in final):
         return [""]
@@ -168,7 +172,7 @@ def _introduced(
         form != "hashes" or not answer[:2].isalpha() or not rest.strip()
     )
     leads_to_next = following and start + len(written) == stop and (following["box"] or not is_value)
-    if leads_to_next or not answer.strip("*_ \r"):
+    if leads_to_next or _OPENING_MARKUP.fullmatch(answer):
         return None
     is_heading = form == "hashes" or "\n" in text[marker.end() : start]
     is_final = text[max(0, marker.start() - 6) : marker.start()].lower() == "final "
@@ -176,26 +180,30 @@ def _introduced(
     opens_the_working = is_wordy and not is_value and not is_final and re.search(r"\d", rest)
     if opens_the_working or (is_heading and _NUMBERED_STEP.match(text, start, start + _NEARBY)):
         return None
-    if marker[0].upper() == "A:" and re.search(r"\n ?B:", rest):  # an item of a list
+    if marker[0] == "A:" and (not is_value or re.search(r"\n ?[B-E]:", rest)):  # an item of a list
         return None
     is_firm = is_value or form == "label" or (form == "prose" and not answer[0].islower())
     return _Mark(form, marker.start(), start + len(written), answer.strip(), is_firm)
 
 
 def _restates(last: _Mark, earlier: _Mark) -> bool:
-    """Whether a closing sentence only repeats a box, as `Answer: it takes 5 hours to go 20 km` does."""
-    is_sentence = last.form != "box" and len(_WORD.findall(last.answer)) >= 3
-    if not is_sentence or earlier.form != "box" or re.search(r"\b(?:not|or)\b", last.answer):
+    """Whether closing words only repeat a box or a `####`, as `Answer: it takes 5 hours to go 20 km` does."""
+    is_sentence = last.form in ("label", "prose") and len(_WORD.findall(last.answer)) >= 2
+    if not is_sentence or earlier.form not in ("box", "hashes") or _DENIAL.search(last.answer):
         return False
-    return bool(re.search(rf"(?<![\w.-]){re.escape(earlier.answer)}(?!\.?\w)", last.answer))
+    if re.search(r"\d", earlier.answer) and not re.search(r"[\d$\\]", last.answer):  # it says so in words
+        return True
+    return earlier.form == "box" and bool(re.search(rf"(?<![\w.-]){re.escape(earlier.answer)}(?!\.?\w)", last.answer))
 
 
-def _is_beside(earlier: _Mark, gap: str) -> bool:
+def _is_beside(text: str, earlier: _Mark, later: _Mark) -> bool:
     """Whether an earlier answer is listed with the next, rather than replaced by it."""
-    gap = re.sub(r"\s+", lambda space: "\n" if "\n" in space[0] else " ", gap) if len(gap) > _NEARBY else gap
+    if len(gap := text[earlier.end : later.start]) > _NEARBY:
+        gap = " ".join(gap.split())  # padding does not part two answers
     if _ENDS_IN_HEDGE.search(gap[-60:]) and not re.search(r"(?i)\b(?:actually|wait)\b", gap[-60:]):
         return True
-    if len(gap) > _NEARBY or (earlier.form not in ("box", "tag") and len(_WORD.findall(earlier.answer)) > 2):
+    is_working = earlier.form not in ("box", "tag", later.form) and len(_WORD.findall(earlier.answer)) > 2
+    if len(gap) > _NEARBY or is_working:
         return False
     words = set(_WORD.findall(gap.lower()))
     is_one_sentence = not re.search(r"[.\n]\s|\b(?:so|thus|hence|then|therefore)\b", gap)
@@ -209,9 +217,13 @@ def _offered_before(text: str, mark: _Mark) -> list[str]:
 
 def _offered_after(text: str, mark: _Mark) -> list[str]:
     after = text[mark.end : mark.end + _NEARBY]
+    if _DISOWNED.match(after):
+        return [""]
     if not (offer := _OFFER_AFTER.match(after)):
         return []
     offered = _matched(_SENTENCE, after[offer.end() :])
+    if re.search(r"[\w)] ?[-+*/(].*=", offered):  # another way to work it out
+        return []
     return [offered.removesuffix(")") if offered.count(")") > offered.count("(") else offered]
 
 

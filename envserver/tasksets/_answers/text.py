@@ -13,6 +13,7 @@ _WRAPPED = re.compile(
     r"(\*\*|__|[*`\"$])(.+)\1\.?|\\(?:text|math)[a-z]{0,2}\{([^{}]+)\}\.?"
     r"|\\\((.+)\\\)\.?|\((\w)\)\.?|([^*]+)\*\*\.?|\"(.+)\" ?\}"
 )
+_AFTERWORD = re.compile(r",? (?:because|since) .*|(?<=[a-z])!$")
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]{0,2}|\\[(), ]|[*_`$\"{}]")
 _LETTER = re.compile(
     r"(?i:(?:option|choice|letter) )?(?:[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])$"
@@ -33,6 +34,8 @@ def is_same_text(reply: str, gold: str, form: Form | None = None) -> bool:
     if len(gold) == 1 and gold in LETTERS[:10]:
         return chosen_letter(reply, (), form) == gold
     answers = final_answers(reply, form, whole_lines=bool(re.search(r"[.!?,]\s", gold)))
+    if not _AFTERWORD.search(gold):
+        answers = [_AFTERWORD.sub("", answer) for answer in answers]
     return bool(answers) and all(answer and _comparable(answer) == wanted for answer in answers)
 
 

@@ -292,3 +292,14 @@ def test_a_generator_that_is_seeded_on_import_is_repeatable(cli):
 def test_an_error_names_the_authors_line(cli, answers, place):
     (cli.folder / "draws.py").write_text(DRAWS.replace("ANSWERS", answers))
     assert place in cli.error("validate", "draws.py")
+
+
+def test_with_several_agents_it_checks_only_that_rollouts_are_scored(validate):
+    class Duel(Echo):
+        agents = ("policy", "rival")
+
+        async def right(self, task, rollout):
+            return {"policy": 1.0, "rival": -1.0}
+
+    status, text = validate(Duel, "-n", "1")
+    assert status == 0 and "5 of 5 rollouts are scored; with several agents" in text

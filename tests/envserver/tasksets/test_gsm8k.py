@@ -21,6 +21,9 @@ async def score(reply, answer="18", cut_off=False, **options):
 EIGHTEEN = [
     "#### 18",
     "#### eighteen",
+    "Answer: 18; she sells 9 eggs.",
+    "Plan:\na: count\nb: sell\nShe makes $18.",
+    "#### 18\n**Answer:** see above",
     "#### 9. No wait\n#### 18",
     "Answer: 9\nThe correct answer is clearly 18.",
     "After buying 2, Janet has 18 eggs.",
@@ -258,6 +261,7 @@ async def test_a_wrong_or_missing_answer_scores_nothing(reply):
         "Maybe A. Maybe B.",
         "It is A. It is B.",
         "**A** **B**",
+        "A, **B**",
     ],
 )
 async def test_listing_answers_scores_nothing(form):

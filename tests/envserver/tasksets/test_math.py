@@ -212,6 +212,12 @@ def test_different_answers(gold, answer):
         (r"\boxed{4} if it is open, or \boxed{5}", "5", False),
         ("Case one gives \\boxed{1}.\n\nCase two gives \\boxed{-2}.", "1,-2", True),
         ("\\boxed{5}\n\n**Answer:** It takes 5 hours to go 20 km.", "5", True),
+        ("The final answer is:\n\\[\n\\boxed{5}\n\\]", "5", True),
+        ("\\boxed{\\frac12}\n\n**Answer:** The chance is one half.", "1/2", True),
+        ("\\boxed{5}\nAlternatively, $9 - 4 = x$, which gives the same.", "5", True),
+        ("\\boxed{5}\nThe answer is (C).", "5", True),
+        (r"\boxed{5} is wrong. It is 6.", "5", False),
+        ("\\boxed{5}\nFinal answer: it cannot be known.", "5", False),
         (r"It is not $\boxed{5}$.", "5", False),
     ],
 )
