@@ -43,6 +43,9 @@ if TYPE_CHECKING:
     from envserver.workers.data.tasks import tasks_from_rows as tasks_from_rows
     from envserver.workers.errors import ConfigError as ConfigError
     from envserver.workers.errors import SandboxError as SandboxError
+    from envserver.workers.errors import ScoringError as ScoringError
+    from envserver.workers.errors import TasksetError as TasksetError
+    from envserver.workers.errors import ToolServerError as ToolServerError
     from envserver.workers.harnesses.base import Harness as Harness
     from envserver.workers.harnesses.base import HarnessConfig as HarnessConfig
     from envserver.workers.harnesses.episode import Episode as Episode
@@ -76,7 +79,7 @@ _EXPORTS = {
     "workers.data.config": ("DataConfig",),
     "workers.data.rows": ("Row",),
     "workers.data.tasks": ("tasks_from_rows",),
-    "workers.errors": ("ConfigError", "SandboxError"),
+    "workers.errors": ("ConfigError", "SandboxError", "ScoringError", "TasksetError", "ToolServerError"),
     "workers.harnesses.base": ("Harness", "HarnessConfig"),
     "workers.harnesses.episode": ("Episode",),
     "workers.plugins": ("missing_extra",),

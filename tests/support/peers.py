@@ -1,4 +1,4 @@
-"""Two versions of `verifiers`, and `swebench`, each cached apart. `python -m tests.support.peers` installs them."""
+"""Other projects' packages, in cached venvs of their own. `python -m tests.support.peers` makes them all."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from benchmarks import peer
+from benchmarks import peer, published_peers
 from benchmarks.processes import ROOT, clean_environment
 
 BRIDGE_VENV = peer.CACHE / "verifiers-0.1.14"
@@ -40,6 +40,17 @@ def in_place_of_our_python(python):
     return ("sh", "-c", 'shift; exec "$0" "$@"', python)
 
 
+def games_python():
+    """Has GEM and OpenEnv, and no envserver."""
+    return _python(published_peers.GAMES)
+
+
+def nemo_venv():
+    """Has NeMo Gym, and no envserver."""
+    _python(published_peers.NEMO)
+    return published_peers.NEMO
+
+
 def environment(scratch, *import_paths):
     """No key or setting of the user's, and every vendor's default URL led to a closed local port."""
     urls = ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "PRIME_INFERENCE_URL", "PRIME_API_BASE_URL", "PRIME_BASE_URL")
@@ -52,6 +63,7 @@ def environment(scratch, *import_paths):
 
 def install():
     peer.install()
+    published_peers.install()
     uv = [sys.executable, "-m", "uv", "--quiet"]
     subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, BRIDGE_VENV], check=True)
     # Every time, so that the venv has this checkout's entry points.

@@ -1,1 +1,1 @@
-"""Serves a package written for `verifiers` 0.1.x. Only `taskset` and `harness` load without that library."""
+"""The `verifiers` taskset and harness, which load without that library, and what serves a package for 0.1.x."""

@@ -7,7 +7,7 @@ from envserver.workers.harnesses.episode import Episode
 
 
 class VerifiersHarness(Harness[HarnessConfig]):
-    """The loop of a verifiers 0.1.x environment. The verifiers taskset chooses it by itself."""
+    """The loop of a verifiers environment. The verifiers taskset chooses it by itself."""
 
     async def run(self, episode: Episode) -> None:
         if not isinstance(episode.task, VerifiersTask):

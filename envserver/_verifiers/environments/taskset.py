@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
+from envserver._verifiers.current import play as current
+from envserver._verifiers.current.host.start import SERIES
+from envserver.tasksets._shared.on_demand import OnDemand
 from envserver.workers.authoring.decorators import group_reward, metric, reward
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.authoring.taskset import Task, Taskset, TasksetConfig
 from envserver.workers.errors import ConfigError, TasksetError
 from envserver.workers.plugins import missing_extra
+from envserver.workers.runtimes.base import Sandbox
 
 if TYPE_CHECKING:
     from envserver._verifiers.environments.play import Play
@@ -23,37 +28,74 @@ VERSION = "0.1.14"
 
 class VerifiersTask(Task):
     row: dict[str, Any] = Field(default_factory=dict)
-    """The data set's row. Its columns override the other fields."""
+    """The data set's row, or the fields of a `TaskData`. They override the other fields."""
+    index: NonNegativeInt | None = None
+    """Its position in a 0.4 taskset, whose own process holds the task."""
 
 
 class VerifiersConfig(TasksetConfig):
     env: str
-    """The environment's id: an installed package, or a module in the current folder, that has `load_environment`."""
+    """The environment's id: an installed package, or a module in the current folder."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """The arguments of `load_environment`, as a JSON object."""
+    """A JSON object: for 0.4, its [env] settings; for 0.1, the arguments of `load_environment`."""
+    venv: Path | None = None
+    """For 0.4: the virtual environment that has verifiers and the package, if not the worker's."""
+    stall_timeout: PositiveFloat = 1800
+    """For 0.4: seconds for one of its commands, and for its own code between calls."""
     split: Literal["train", "eval"] | None = None
-    """Its `dataset` or its `eval_dataset`. By default, the first of those that it has."""
+    """For 0.1: its `dataset` or its `eval_dataset`. By default, the first of those that it has."""
 
 
 class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
-    """Any package written for verifiers 0.1.x, unchanged. Needs the verifiers extra."""
+    """Any package written for verifiers 0.4 or 0.1, unchanged."""
 
     harness = "verifiers"
 
     def __init__(self, config: VerifiersConfig) -> None:
         super().__init__(config)
-        _check_version()
-        from envserver._verifiers.environments.package import Package
+        self._current = self._load_current() if config.venv or _is_current() else None
+        if not self._current:
+            from envserver._verifiers.environments.package import Package
 
-        self._package = Package(config.env, config.args)
+            self._package = Package(config.env, config.args)
         # A rubric scores either whole groups or single rollouts, so the other kind's methods are switched off.
-        for unused in ("reward", "reward_functions") if self._package.scores_groups else ("group_reward",):
+        scores_groups = not self._current and self._package.scores_groups
+        for unused in ("reward", "reward_functions") if scores_groups else ("group_reward",):
             setattr(self, unused, None)
 
+    def _load_current(self) -> current.Package:
+        config = self.config
+        if config.split:
+            raise ConfigError("--taskset.split is for 0.1; a 0.4 taskset takes --taskset.args '{\"taskset\": {...}}'")
+        package = current.Package(
+            config.venv, config.stall_timeout, env=config.env, args=config.args, limit=config.limit
+        )
+        facts = package.child.facts
+        has_images = any(image for _, image in facts["tasks"])
+        # These depend on the package. The policy's commands are isolated unless the operator names another runtime.
+        vars(self).update(
+            agents=package.agents,
+            runtime="docker" if has_images else "sandbox",
+            sandbox=Sandbox() if facts["runs_commands"] and not has_images else None,
+        )
+        return package
+
     def load_tasks(self) -> Sequence[VerifiersTask]:
-        return _Tasks(self._package.rows(self.config.split))
+        if not self._current:
+            return _Tasks(self._package.rows(self.config.split))
+        tasks, digest = self._current.child.facts["tasks"], self._current.child.facts["digest"]
+
+        def task(index: int) -> VerifiersTask:
+            answer, image = tasks[index]
+            return VerifiersTask(index=index, answer=answer, sandbox=Sandbox(image=image) if image else None)
+
+        return OnDemand(len(tasks), task, digest)
 
     async def setup(self, task: VerifiersTask, rollout: Rollout) -> None:
+        if self._current:
+            given = task.model_dump(include={"prompt", "system_prompt", "answer", "info"}, exclude_defaults=True)
+            rollout.state = current.Play(self._current, task.index, given | task.row)
+            return
         from envserver._verifiers.environments.play import Play
 
         rollout.state = Play(self._package, task.row)
@@ -92,10 +134,12 @@ class _Tasks(Sequence[VerifiersTask]):
         return VerifiersTask(answer=row.get("answer"), row=row)
 
 
-def _check_version() -> None:
+def _is_current() -> bool:
+    """Tell which of the two supported versions the worker's own Python has."""
     try:
         installed = version("verifiers")
     except PackageNotFoundError:
-        raise missing_extra("serving a verifiers environment", "verifiers") from None
-    if installed != VERSION:
-        raise ConfigError(f"verifiers is {installed}, and must be {VERSION}: pip install 'envserver[verifiers]'")
+        raise missing_extra("serving a verifiers environment with no --taskset.venv", "verifiers") from None
+    if installed != VERSION and not installed.startswith(SERIES):
+        raise ConfigError(f"verifiers is {installed}, and must be {SERIES}x or {VERSION}")
+    return installed != VERSION

@@ -1,0 +1,1 @@
+"""What the tasksets for other projects' environments share."""
