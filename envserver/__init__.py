@@ -8,6 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from envserver._adapters.slime import slime_rewards as slime_rewards
+    from envserver._adapters.slime import slime_rollout as slime_rollout
     from envserver._adapters.trl import TRLAdapter as TRLAdapter
     from envserver._adapters.verl import VerlAgentLoop as VerlAgentLoop
     from envserver._arrays import to_arrays as to_arrays
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from envserver.workers.runtimes.remote.link import Stream as Stream
 
 _EXPORTS = {
+    "_adapters.slime": ("slime_rewards", "slime_rollout"),
     "_adapters.trl": ("TRLAdapter",),
     "_adapters.verl": ("VerlAgentLoop",),
     "_arrays": ("to_arrays",),
