@@ -15,6 +15,7 @@ USES = {
     "": f"-m envserver eval alphabet-sort {SMALL}",
     "agents": "-m uv --version",
     "docker": "-m envserver.workers.runtimes.docker.runtime",
+    "kubernetes": "-m envserver.workers.runtimes.kubernetes.runtime",
     "math": "-m envserver validate math --taskset.data halves.jsonl",
     "mcp": "-c 'import envserver.workers.tools.remote, envserver.workers.tools.mcp_route'",
     "modal": "-m envserver.workers.runtimes.remote.modal",

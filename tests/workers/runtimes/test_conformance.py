@@ -6,43 +6,8 @@ import sys
 import pytest
 
 from envserver._checks.runtime import OUTPUT_LIMIT, RULES, hold_to
+from tests.docs.manual import example
 from tests.support.runtimes import every_runtime, open_pool
-
-# A whole runtime, on the public names alone.
-OWN_RUNTIME = """
-import asyncio, shutil, tempfile
-from envserver import RemoteConfig, RemoteRuntime, Stream
-
-class FolderConfig(RemoteConfig):
-    pass
-
-class FolderRuntime(RemoteRuntime[FolderConfig]):
-    isolates = False
-    folder = process = None
-
-    async def create(self):
-        self.folder = tempfile.mkdtemp()
-
-    async def execute(self, argv):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-        self.process = process = await asyncio.create_subprocess_exec(*argv, cwd=self.folder, **pipes)
-
-        async def write(data):
-            process.stdin.write(data)
-            await process.stdin.drain()
-
-        return Stream(write, chunks(process.stdout), chunks(process.stderr))
-
-    async def destroy(self):
-        if self.process:
-            self.process.stdin.close()
-            await self.process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-async def chunks(reader):
-    while data := await reader.read(65536):
-        yield data
-"""
 
 
 @every_runtime
@@ -53,7 +18,7 @@ async def test_rule(case, rule):
 
 
 def test_the_command_passes_and_fails_the_rules_of_an_authors_runtime(tmp_path):
-    (tmp_path / "own.py").write_text(OWN_RUNTIME)
+    (tmp_path / "own.py").write_text(example("writing-a-runtime.md", "class FolderRuntime"))
     command = [sys.executable, "-m", "envserver", "check-runtime", "--runtime", tmp_path / "own.py", "--only", "Worker"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1, result.stderr

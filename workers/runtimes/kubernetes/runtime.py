@@ -22,7 +22,7 @@ from envserver.workers.runtimes.remote.link import Stream, python_command
 
 _STATUS_DELAY = 20.0  # how long a node may take to report that a container has ended
 _POLICY_DELAY = 10.0  # how long a network plugin may take to apply a policy to a new pod
-_PARTS = ("metadata", "spec")
+_PARTS: dict[str, type] = {"apiVersion": str, "kind": str, "metadata": dict, "spec": dict}
 _PORT = 18080
 _LISTEN = f"""
 import socket, time
@@ -198,7 +198,9 @@ def _template(text: str) -> pods.Json:
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot read runtime.pod-template: {' '.join(str(error).split())}") from None
     template = template or {}
-    if not isinstance(template, dict) or not all(isinstance(template.get(part, {}), dict) for part in _PARTS):
+    if not isinstance(template, dict) or not all(
+        isinstance(part, _PARTS.get(name, ())) for name, part in template.items()
+    ):
         raise ConfigError("runtime.pod-template must be part of a Pod, as in {spec: {runtimeClassName: gvisor}}")
     return template
 
