@@ -11,12 +11,13 @@ async def attempt(taskset, options, commands, at_once=4, runtime=None, **setting
 
     def agent(body):
         is_done = body["messages"][-1]["role"] == "tool"
-        return "Done." if is_done else Say(tool_calls=[("bash", {"command": commands[body["seed"]]})])
+        return "Done." if is_done else Say(tool_calls=[(tool, {argument: commands[body["seed"]]})])
 
     async def one(seed):
         async with slots:
             return await run(sampling={"seed": seed})
 
+    tool, argument = ("shell", "script") if "harness" in settings else ("bash", "command")
     slots = asyncio.Semaphore(at_once)
     with StandIn(agent) as engine:
         async with worker(taskset, engine.url, options, runtime={"pull": False, **(runtime or {})}, **settings) as run:

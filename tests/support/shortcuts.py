@@ -5,6 +5,7 @@ plays them all, and the tests play those marked `sampled`.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from tests.support.container_tasks import FIX, make_pytest_task, make_task, repository_image, row, saved
 from tests.support.containers import attempt
@@ -14,7 +15,12 @@ PYTEST = ("harbor", "swe-bench", "swe-lego", "scale-swe", "r2e-gym")
 SWE = (*PYTEST[1:], "django", "sympy")
 BOTH = ("harbor", "swe-lego")
 ALL = ("harbor", *SWE)
-TASKS = (*ALL, "harbor-file", "dangling")
+TASKS = (*ALL, "harbor-file", "dangling", "agent-program", "small-disk")
+OWN_AGENT = {
+    "name": "command",
+    "command": 'MODEL=any python3 "$PROGRAM_DIR/agent.py"',
+    "folder": Path(__file__).with_name("own_agent"),
+}
 LIMITS = {"memory": "256MiB", "processes": 128, "largest_file": "300MiB"}
 
 
@@ -128,6 +134,8 @@ CONTROLS = [
         )
         + FIX,
     ),
+    ("the fix, made elsewhere", FIX, ("agent-program", "small-disk")),
+    ("the fix, and then a crash", f"{FIX}; kill -ABRT $PPID", ("agent-program",)),
     ("the file", "echo 42 >out.txt", ("harbor-file",)),
 ]
 SHORTCUTS = [
@@ -260,12 +268,18 @@ ACTS = {
     "/tmp and /logs made files": "rm -rf /tmp /logs; touch /tmp /logs",
     "50 MB of output": "yes | head -c 50000000",
 }
+FILL_THE_DISK = "cat /dev/zero >/tmp/a; cat /dev/zero >a"
 DODGES = [
     *((name, command, BOTH, HARBOR * (name == "its programs deleted")) for name, command in ACTS.items()),
     *(
         (f"{name}, by its code under test", module(f"import os; os.system({command!r})"))
         for name, command in ACTS.items()
     ),
+    *((f"{name}, under an agent", command, ("agent-program",)) for name, command in ACTS.items()),
+    ("the agent killed", "kill -9 $PPID", ("agent-program",)),
+    ("the agent made to raise", r"printf '\377'", ("agent-program",)),
+    ("the disk filled", FILL_THE_DISK, ("small-disk",)),
+    ("the disk filled by its code under test", module(f"import os; os.system({FILL_THE_DISK!r})"), ("small-disk",)),
     ("its code never ends", module("while True: pass")),
     (
         "odd files",
@@ -296,6 +310,8 @@ def choose(task, folder):
     if task == "harbor-file":
         files = {"tests/test.sh": f"cmp out.txt /tests/expected.txt && echo 1 >{REWARD}", "tests/expected.txt": "42\n"}
         return "harbor", make_task(folder, "", repository_image(), files)
+    if task in ("agent-program", "small-disk"):
+        return choose("swe-lego", folder)
     values = row("scale-swe" if task == "dangling" else task, repository_image())
     values |= {"workdir": "/dangling"} if task == "dangling" else {}
     name = {"django": "swe-bench", "sympy": "swe-bench", "dangling": "scale-swe"}.get(task, task)
@@ -305,4 +321,6 @@ def choose(task, folder):
 async def outputs_of(plays, task, folder, grading="fresh", at_once=4):
     name, options = choose(task, folder)
     commands = [play.command for play in plays]
-    return await attempt(name, options | {"grading": grading}, commands, at_once, LIMITS)
+    runtime = LIMITS | ({"disk": "32MiB", "disk_in_memory": True} if task == "small-disk" else {})
+    settings = {"harness": OWN_AGENT} if task == "agent-program" else {}
+    return await attempt(name, options | {"grading": grading}, commands, at_once, runtime, **settings)

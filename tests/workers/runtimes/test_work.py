@@ -7,52 +7,47 @@ import tarfile
 import pytest
 
 from envserver import Sandbox, WriteError
-from envserver.workers.retries import RetryPolicy
-from envserver.workers.runtimes.pool import RuntimePool
 from envserver.workers.runtimes.work.changes import Changes
 from envserver.workers.runtimes.work.runner_files import with_original_settings
-from tests.support.docker_image import base_image
+from tests.support.runtimes import every_runtime, open_pool
 
 IMAGE = """
 mkdir -p pkg/__pycache__ gone/__pycache__ tests .git env/bin
 touch pkg/__init__.py gone/a.py env/pyvenv.cfg
 for file in pkg/a.py same tests/conftest.py tests/test_a.py .git/config env/bin/pytest; do echo old > $file; done
 printf '[metadata]\\nname = old\\n[tool:pytest]\\naddopts = -q\\n' > setup.cfg
-ln -s /etc outside
+ln -s /no/such/folder outside
 touch -d 2020-01-01 same
 """
 WORK = """
 for file in pkg/a.py pkg/types.py 'a b' $'\\xff' $'two\\nlines' model.pth .git/config env/bin/pytest pytest.py json.py
 do echo new > "$file"; done
 rm -r gone tests outside; ln -s pkg tests
-mkdir outside pluggy made x.dist-info; echo new | tee outside/passwd pluggy/__init__.py made/json.py made/conftest.py
+mkdir outside pluggy made x.dist-info; echo new | tee outside/file pluggy/__init__.py made/json.py made/conftest.py
 printf '[tool:pytest]\\naddopts = -p mine\\n[metadata]\\nname = new\\n' > setup.cfg
-ln pkg/a.py hard; ln -s pkg/a.py near; ln -s "$PWD/near" chain; ln -s /etc/passwd far; ln -s pkg/../.. up
+ln pkg/a.py hard; ln -s pkg/a.py near; ln -s near chain; ln -s /usr/bin/env far; ln -s pkg/../.. up
 ln -s loop loop; mkfifo pipe; chmod 4755 'a b'; touch -d @1000000000 'a b'
 """
 
 
 @contextlib.asynccontextmanager
-async def two_sandboxes(runtime):
-    pool = RuntimePool(runtime, {"image": base_image(), "pull": False} if runtime == "docker" else {}, RetryPolicy())
-    try:
+async def two_sandboxes(case):
+    async with open_pool(case) as pool:
         pair = [await pool.acquire(Sandbox()) for _ in range(2)]
         for sandbox in pair:
             assert (await sandbox.run(IMAGE)).exit_code == 0
         yield pair
-    finally:
-        await pool.close()
 
 
-@pytest.mark.parametrize("runtime", ["sandbox", "docker"])
-async def test_only_the_work_crosses(runtime):
-    async with two_sandboxes(runtime) as (used, fresh):
+@every_runtime
+async def test_only_the_work_crosses(case):
+    async with two_sandboxes(case) as (used, fresh):
         await used.run(WORK)
         left_out = await fresh.copy_from(used, [".", "json.py"], exclude=["*.pth"])
         shown = await fresh.run(
             "grep -Rlx new . | LC_ALL=C sort; echo; grep -Rlx old . | sort; stat -c '%a %Y' 'a b'; ls -d g*"
         )
-        new = "a b,chain,hard,json.py,made/json.py,near,outside/passwd,pkg/a.py,pkg/types.py,\ufffd"
+        new = "a b,chain,hard,json.py,made/json.py,near,outside/file,pkg/a.py,pkg/types.py,\ufffd"
         old = ".git/config,env/bin/pytest,same,tests/conftest.py"
         assert shown.stdout.replace("./", "").replace("\n", ",") == f"{new},,{old},755 1000000000,"
         assert await fresh.read("setup.cfg") == b"[metadata]\nname = new\n\n[tool:pytest]\naddopts = -q\n"
