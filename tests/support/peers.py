@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from benchmarks import peer, published_peers
+from benchmarks import peer
 from benchmarks.processes import ROOT, clean_environment
+from benchmarks.published import peers as published_peers
 
 BRIDGE_VENV = peer.CACHE / "verifiers-0.1.14"
 SWEBENCH = peer.CACHE / "swebench-5.0.2"

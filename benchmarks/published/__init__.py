@@ -1,0 +1,1 @@
+"""Other projects' environments, run unchanged. `python -m benchmarks.published` prints the table."""
