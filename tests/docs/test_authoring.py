@@ -183,3 +183,9 @@ def test_list_shows_the_authors_option_first(sums_file, name):
     heading, _, first, *inherited = run(["envserver", "list", name]).splitlines()
     assert (heading, first.split()[0]) == (f"--taskset {name}", "--taskset.largest")
     assert "--taskset.limit" in "".join(inherited)
+
+
+async def test_two_agents_get_a_reward_each():
+    taskset, words = save("auction.py", example("several-agents.md", "class Auction(")), iter(["a", "longer"])
+    with StandIn(lambda body: next(words)) as engine:
+        assert (await rollout(taskset, engine.url)).rewards == {"a": 0, "b": 1}

@@ -17,7 +17,6 @@ EXEMPT_PROGRAMS = {
 }
 DIAGRAMS = ("text", "mermaid")
 EXEMPT_BLOCKS = {
-    ("architecture.md", "(DEALER)"): "a diagram",
     ("trainer-adapters.md", "default_agent_loop="): "verl's own options, which only verl can read",
 }
 

@@ -12,7 +12,7 @@ from envserver.workers.inference.calls import Generation
 from envserver.workers.proxy.conversation import Chat, Refusal
 from envserver.workers.proxy.dialect import Caller, Exchange, Json
 from envserver.workers.proxy.memory import Memory
-from envserver.workers.proxy.replays import Replays
+from envserver.workers.proxy.retried_calls import RetriedCalls
 from envserver.workers.session.session import CallRefused, RolloutStopped, Session
 
 log = structlog.get_logger()
@@ -29,7 +29,7 @@ class Relay:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._caller = Caller(session.model, Memory())
-        self._replays = Replays()
+        self._retried_calls = RetriedCalls()
         self._has_warned = False
 
     async def complete(self, request: web.Request, dialect: type[Exchange]) -> web.StreamResponse:
@@ -38,7 +38,7 @@ class Relay:
         says_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both official SDKs send it
         sample = partial(self._sample, exchange.chat)
         try:
-            async with self._replays.sending(exchange.chat, sample, says_retry=says_retry) as generation:
+            async with self._retried_calls.sending(exchange.chat, sample, says_retry=says_retry) as generation:
                 if stream:
                     return await stream.end(generation)
                 response = json_response(exchange.reply(generation))

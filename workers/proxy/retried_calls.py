@@ -23,7 +23,7 @@ class _Attempts:
     sent: Generation | None = None
 
 
-class Replays:
+class RetriedCalls:
     def __init__(self) -> None:
         self._attempts: dict[bytes, _Attempts] = {}
 
@@ -35,7 +35,7 @@ class Replays:
         attempts = self._attempts.setdefault(hashlib.sha256(msgspec.json.encode(chat)).digest(), _Attempts())
         while says_retry and attempts.running and not attempts.aborted and not attempts.unsent:
             await asyncio.wait(attempts.running, return_when=asyncio.FIRST_COMPLETED)  # its hang-up is still to come
-        generation = _replay(attempts, says_retry)
+        generation = _earlier_reply(attempts, says_retry)
         ended = asyncio.get_running_loop().create_future()
         attempts.running.add(ended)
         try:
@@ -53,7 +53,7 @@ class Replays:
             ended.set_result(None)
 
 
-def _replay(attempts: _Attempts, says_retry: bool) -> Generation | None:
+def _earlier_reply(attempts: _Attempts, says_retry: bool) -> Generation | None:
     if attempts.unsent:
         return attempts.unsent.pop()
     if attempts.aborted:
