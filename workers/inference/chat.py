@@ -140,8 +140,8 @@ def request_body(call: ModelRequest, endpoint: Endpoint, max_tokens: int | None)
         body["max_tokens" if extended else "max_completion_tokens"] = max_tokens
     if sampling.seed is not None:
         body["seed"] = sampling.seed
-    if sampling.stop is not None:
-        body["stop"] = sampling.stop
+    if "stop" in body or sampling.stop is not None:
+        body["stop"] = stop_strings(call)
     if call.tools:
         body["tools"] = call.tools
     if endpoint.engine == "sglang":
@@ -156,6 +156,12 @@ def extra_fields(sampling: Sampling, max_tokens: int | None) -> dict[str, Any]:
     if max_tokens and isinstance(fields.get("min_tokens"), int):  # a limit may have lowered the maximum
         fields["min_tokens"] = min(fields["min_tokens"], max_tokens)
     return fields
+
+
+def stop_strings(call: ModelRequest) -> str | list[str] | None:
+    """Return the trainer's stop strings, or else the agent's, without empty ones, which vLLM refuses."""
+    stop = call.sampling.stop if call.sampling.stop is not None else (call.options or {}).get("stop")
+    return ([each for each in stop if each] if isinstance(stop, list) else stop) or None
 
 
 def has_grammar(call: ModelRequest) -> bool:

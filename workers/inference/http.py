@@ -1,6 +1,5 @@
 """A worker's one connection pool, and what each HTTP failure means."""
 
-import asyncio
 import email.utils
 import errno
 import re
@@ -15,6 +14,7 @@ from yarl import URL
 from envserver.workers.errors import HostError, InferenceError
 from envserver.workers.inference.calls import ContextOverflow
 from envserver.workers.serializable import to_serializable
+from envserver.workers.timing.time_limit import TimeLimit
 
 _OVERFLOW = re.compile(
     r"maximum (context|model|allowed) length|context_length_exceeded|longer than the model's context"
@@ -56,7 +56,7 @@ class Http:
         target = _parse_url(url)
         try:
             async with (
-                asyncio.timeout(timeout),
+                TimeLimit(timeout),
                 self._pool.request(method, target, data=data, headers=headers, allow_redirects=False) as response,
             ):
                 content = await response.read()

@@ -12,7 +12,7 @@ from envserver.protocol.catalog import Endpoint
 from envserver.protocol.output import RoutedExperts, Rows, Usage
 from envserver.workers.errors import TokenError
 from envserver.workers.inference.calls import ModelRequest, Tokens
-from envserver.workers.inference.chat import extra_fields, sglang_adapter
+from envserver.workers.inference.chat import extra_fields, sglang_adapter, stop_strings
 from envserver.workers.inference.ids import ABSENT, Ids
 from envserver.workers.inference.token_arrays import mask_array, top_arrays
 from envserver.workers.inference.tokens import checked, decoded, finished, only
@@ -277,12 +277,14 @@ def _ended(reason: str | None, sampled: list[Any] | None) -> str:
 
 def _sampling_fields(call: ModelRequest, max_tokens: int | None, stop_ids: list[int]) -> dict[str, Any]:
     sampling, options = call.sampling, call.options or {}
-    fields = {name: options[name] for name in ("stop", "response_format") if options.get(name)}
+    given = {"response_format": options.get("response_format"), "stop": stop_strings(call)}
+    fields = {name: value for name, value in given.items() if value}
     if sampling.extra_body:
         fields |= extra_fields(sampling, max_tokens)
         for name in ("chat_template_kwargs", "reasoning_effort"):  # the renderer has used them
             fields.pop(name, None)
     fields |= {name: getattr(sampling, name) for name in _SAMPLING}
-    fields |= {name: value for name in ("seed", "stop") if (value := getattr(sampling, name)) is not None}
+    if sampling.seed is not None:
+        fields["seed"] = sampling.seed
     ends = [] if fields.get("ignore_eos") else stop_ids
     return fields | {"n": 1, "stop_token_ids": [*ends, *(fields.get("stop_token_ids") or ())]}

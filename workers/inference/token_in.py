@@ -27,7 +27,7 @@ from envserver.workers.inference.calls import (
     Tokens,
     Tools,
 )
-from envserver.workers.inference.chat import has_grammar
+from envserver.workers.inference.chat import has_grammar, stop_strings
 from envserver.workers.inference.formats import Format
 from envserver.workers.inference.ids import unpack_ids
 from envserver.workers.inference.rendering import Rendering
@@ -210,11 +210,11 @@ def _length(value: Any) -> int:
 
 def _cut_at_stop(message: Message, call: ModelRequest) -> None:
     """Cut the text at a stop string, as the chat route does. The string stays in the ids."""
-    stops = call.sampling.stop if call.sampling.stop is not None else (call.options or {}).get("stop")
+    stops = stop_strings(call)
     if not stops or call.sampling.extra_body.get("include_stop_str_in_output"):
         return
     field = "content" if message["content"] or "reasoning_content" not in message else "reasoning_content"
-    for stop in filter(None, [stops] if isinstance(stops, str) else stops):
+    for stop in [stops] if isinstance(stops, str) else stops:
         message[field] = message[field].partition(stop)[0]
 
 

@@ -151,7 +151,7 @@ async def test_half_a_surrogate_pair_in_a_tool_call_can_be_sent_on(engine):
 
 async def test_a_stop_string_leaves_the_text_and_stays_in_the_ids(engine):
     engine.script = lambda prompt: "Act\nObservation:"
-    output = await converse(chat_for(2), engine, sampling={"stop": ["Observation:"]}, **through(engine, "tokens"))
+    output = await converse(chat_for(2), engine, sampling={"stop": ["", "Observation:"]}, **through(engine, "tokens"))
     assert_exact(output, engine.calls)
     assert (output.completion[0]["content"], len(output.branches)) == ("Act\n", 1)
 
