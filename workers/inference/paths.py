@@ -116,7 +116,8 @@ class Paths:
             if not is_known:
                 await self._judge(token_in, tools)
         except ConfigError as error:
-            was_asked_for = self._is_forced or self._options.tokenizer or self._options.renderer.model_fields_set
+            options = self._options
+            was_asked_for = self._is_forced or options.tokenizer or options.renderer.name or options.renderer.options
             if was_asked_for or self.endpoint.token_in == "always":
                 raise
             self._give_up(str(error))

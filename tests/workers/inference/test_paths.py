@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from envserver import Client
 from envserver.workers.inference.cautions import path_taken, training_cautions
 from tests.support.conversations import Scored, assert_exact, chat_for, converse, harness_of, user
 from tests.support.engine import Say, StandIn
 from tests.support.rollouts import worker
+from tests.support.server import Serve
 from tests.support.token_engine import CHATML, MARKERS, Sample, TokenEngine, write_tokenizer
 from tests.support.updates import Chat
 
@@ -112,11 +114,14 @@ async def test_a_template_that_drops_tools_is_warned_of(tmp_path, client):
     assert "drops tools" in warning
 
 
-async def test_a_model_with_no_tokenizer_at_hand_takes_chat():
-    with StandIn() as engine:
-        async with worker(Chat, engine.url) as run:
-            assert (await run())[0].reward == 3
-            assert "give --inference.tokenizer" in path_taken(run.endpoint)
+def test_a_model_with_no_tokenizer_at_hand_takes_chat_and_one_log_line_says_so():
+    with (
+        StandIn() as engine,
+        Serve("--taskset", Chat.__module__, "--inference-url", engine.url, "--workers", 2) as server,
+    ):
+        with Client(server.address) as client:
+            assert [output.reward for output in client.rollouts([0])] == [3]
+        assert server.log.count("give --inference.tokenizer") == server.log.count("no weight versions") == 1
 
 
 @pytest.mark.parametrize("client", ["chat", "tokens"])
