@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,7 +35,12 @@ CASES = [
 ]
 
 every_runtime = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-confining_runtimes = pytest.mark.parametrize("case", [c for c in CASES if c.confines], ids=lambda case: case.name)
+# It needs an ordinary user, so deploy/checks/apptainer.py runs its tests.
+APPTAINER = RuntimeCase("apptainer", lambda: contextlib.nullcontext({"image": os.environ["TEST_APPTAINER_IMAGE"]}))
+apptainer_case = pytest.param(APPTAINER, marks=pytest.mark.apptainer)
+confining_runtimes = pytest.mark.parametrize(
+    "case", [*(case for case in CASES if case.confines), apptainer_case], ids=lambda case: case.name
+)
 
 
 @contextlib.asynccontextmanager

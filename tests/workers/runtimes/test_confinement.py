@@ -82,6 +82,10 @@ async def test_memory_within_the_limit_is_left_alone(pool):
 
 
 async def test_filling_the_disk_stops_at_the_limit(pool):
+    if pool.name == "apptainer":
+        with pytest.raises(SandboxError, match="cannot limit a disk"):
+            await pool.acquire(Sandbox(disk="16MiB"))
+        return
     runtime = await pool.acquire(Sandbox(disk="16MiB"))
     for path in ("fill", "/tmp/fill", "$HOME/fill", "/fill", "/var/fill", "/dev/shm/fill", "/dev/fill", "/etc/fill"):
         assert (await runtime.run(f"head -c 100000000 /dev/zero > {path}")).exit_code != 0, path

@@ -8,9 +8,9 @@ import pytest
 from envserver.workers.errors import TasksetError
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.snapshots import Snapshots
-from tests.support.runtimes import CASES, eventually, open_pool
+from tests.support.runtimes import APPTAINER, CASES, eventually, open_pool
 
-BY_NAME = {case.name: case for case in CASES}
+BY_NAME = {case.name: case for case in (*CASES, APPTAINER)}
 BUILD = """
 mkdir -p built/empty built/sealed; echo data > built/file; chmod 750 built/file; ln -s file built/link
 echo x > built/sealed/x; chmod 555 built/sealed; touch -d 2001-01-01 built/file; head -c 300000 /dev/urandom > big
@@ -41,7 +41,7 @@ async def open_snapshots(name, **options):
             await snapshots.close()
 
 
-@pytest.mark.parametrize("name", [name for name in BY_NAME if name not in ("subprocess", "prime", "kubernetes")])
+@pytest.mark.parametrize("name", ["sandbox", "docker", "modal", pytest.param("apptainer", marks=pytest.mark.apptainer)])
 async def test_every_sandbox_has_the_steps_files_and_none_of_anothers(name):
     step = Step()
     async with open_snapshots(name) as snapshots:
