@@ -24,6 +24,9 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", *_TABLE_SUFFIXES)
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
+_DECODER = json.JSONDecoder(strict=False)
+_TRAILING_COMMA = re.compile(r",\s*[]}]")
+_MOST_TRAILING_COMMAS = 20
 _BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff]|(?:```|//|#)[^\r\n]*+[\r\n])*+")
 """Space, commas, comments, and the fence around text that was pasted from Markdown."""
 
@@ -104,7 +107,10 @@ class _Json:
 
     def parse(self, text: str) -> Mapping[str, Any]:
         try:
-            value = json.loads(text.lstrip("\ufeff"), strict=False)  # files that were joined keep their marks
+            text = text.lstrip("\ufeff").strip()  # files that were joined keep their marks
+            value, end = _decode(text, 0)
+            if text[end:] not in ("", ","):
+                raise json.JSONDecodeError("Extra data", text, end)
         except json.JSONDecodeError as error:
             raise ValueError(f"this is not a whole JSON object: {error.msg} (column {error.colno})") from None
         except RecursionError:
@@ -115,11 +121,11 @@ class _Json:
 
     @staticmethod
     def _objects(file: TextIO, closer: str) -> Iterator[Piece]:
-        decoder, text, at = json.JSONDecoder(strict=False), "", 0
+        text, at = "", 0
         while True:
             yield text[at : (at := _skip(text, at))], False
             try:
-                end = decoder.raw_decode(text, at)[1]
+                end = _decode(text, at)[1]
             except json.JSONDecodeError as error:
                 if more := file.read(max(2**16, len(text) - at)):
                     text, at = text[at:] + more, 0
@@ -203,6 +209,20 @@ class _Table:
     def _cells(text: str, delimiter: str) -> list[str]:
         lines = io.StringIO(text, newline=None)
         return _trimmed(next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []))
+
+
+def _decode(text: str, at: int) -> tuple[Any, int]:
+    """Return the JSON value that starts at `at`, and where it ends. A comma before a closing bracket is forgiven."""
+    for _ in range(_MOST_TRAILING_COMMAS):
+        try:
+            return _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            comma = text.rfind(",", at, error.pos + 1)
+            closer = _TRAILING_COMMA.match(text, comma) if comma >= 0 else None
+            if not closer or closer.end() <= error.pos:
+                raise
+            text = f"{text[:comma]} {text[comma + 1 :]}"
+    return _DECODER.raw_decode(text, at)
 
 
 def _header_keys(column: Column) -> set[str]:

@@ -66,6 +66,8 @@ def all_is_large(monkeypatch):
         ("a.json", f"```json\n# exported\n{json.dumps(OBJECTS)}\n```"),
         ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.json", JSONL),
+        ("a.json", json.dumps(OBJECTS).replace("}", ",}")),
+        ("a.jsonl", JSONL.replace("}", ", },")),
         ("a.json", json.dumps(OBJECTS, indent=2, ensure_ascii=False)),
         ("a.csv", CSV),
         ("a.csv", CSV.rstrip()),
