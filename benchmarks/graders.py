@@ -56,9 +56,7 @@ def main(gsm8k_file: str, math_file: str) -> None:
     }
     for name, texts in replies.items():
         paid_rows = [
-            number
-            for number, (row, text) in enumerate(zip(problems, texts, strict=True))
-            if is_paid(text, row)
+            number for number, (row, text) in enumerate(zip(problems, texts, strict=True)) if is_paid(text, row)
         ]
         which = f" (rows {paid_rows})" if 0 < len(paid_rows) < 20 else ""
         print(f"MATH, {name}: {len(paid_rows)} of {len(problems)} score 1{which}")

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -94,14 +95,21 @@ def _hint(target: Target) -> str:
     return "; give a list as a,b" if target.kinds & {list, tuple} else ""
 
 
+def _odd_character(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Name the character at a TOML error's place, if it is one that pasting brings in, such as a no-break space."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return "" if found.isascii() else f"; the character there is {unicodedata.name(found, ascii(found))}"
+
+
 def _read_file(command: Command, path: Path) -> Layer:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}{_odd_character(text, error)}") from None
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     layer: Layer = {}

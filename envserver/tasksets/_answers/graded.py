@@ -51,8 +51,10 @@ def instructed(question: str | Messages, instruction: str) -> str | Messages:
 
 
 def check_row(task: Task) -> None:
-    """Raise ValueError for what a spreadsheet leaves among its rows."""
+    """Raise ValueError for what a spreadsheet leaves among its rows, and for a conversation that asks nothing."""
     if _SPREADSHEET_ERROR.fullmatch(task.answer):
         raise ValueError(f"the answer {task.answer!r} is a spreadsheet's error")
     if isinstance(task.prompt, str) and _TOTAL.fullmatch(task.prompt):
         raise ValueError("this is a row of totals, not a question")
+    if isinstance(task.prompt, list) and not any(message.get("content") for message in task.prompt):
+        raise ValueError("the question's messages are empty")

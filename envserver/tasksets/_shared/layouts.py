@@ -122,7 +122,8 @@ def _message(item: dict[str, Any], column: str) -> dict[str, Any]:
         message = {"role": message["from"], "content": message.get("value")}
     if not isinstance(message.get("role"), str):
         raise ValueError(f"column {column!r} holds a message with no role: {str(item)[:60]}")
-    message["role"] = _ROLES.get(message["role"].lower(), message["role"].lower())
+    role = message["role"].strip().lower()
+    message["role"] = _ROLES.get(role, role)
     if message.get("type") == "message":
         message = {"role": message["role"], "content": message.get("content")}
     if isinstance(parts := message.get("content"), list):

@@ -227,3 +227,9 @@ def test_the_documented_defaults_of_eval_are_true():
     defaults = {flag.name: str(flag.default) for flag in flags(load("eval").settings)}
     assert rows
     assert dict(rows) == {name: defaults[name] for name, _ in rows}
+
+
+def test_a_pasted_no_break_space_is_named(toml):
+    path = toml("taskset =\u00a0'gsm8k'")
+    with pytest.raises(ConfigError, match="the character there is NO-BREAK SPACE"):
+        read(f"serve --config {path}")

@@ -186,3 +186,8 @@ async def test_a_gold_answer_may_be_a_solution_that_boxes_it(tmp_path):
     pytest.importorskip("math_verify", reason="needs the math extra")
     taskset, [task] = loaded(tmp_path, {"question": "?", "answer": r"Add. We get $\boxed{4}$."}, grader="math")
     assert await score(taskset, task, r"\boxed{4}") and await score(taskset, task, taskset.gold_reply(task))
+
+
+def test_a_conversation_that_asks_nothing_is_a_bad_row(tmp_path):
+    with pytest.raises(ConfigError, match="line 1: the question's messages are empty"):
+        loaded(tmp_path, {"question": [{"role": "user", "content": None}], "answer": "4"})
