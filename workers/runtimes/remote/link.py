@@ -13,14 +13,19 @@ from envserver.workers.runtimes.host_python import as_script, standalone_archive
 from envserver.workers.runtimes.process import Capture, Process
 from envserver.workers.runtimes.remote import guest, wire
 
+# The source is the first thing on its standard input. On the command line it would match any `pkill -f`.
+GUEST_SOURCE = as_script(process_tree, wire, guest)
+
 _LARGEST_WRITE = 1 << 20
 _OWN_PYTHON = "/tmp/.envserver-python"
 _NO_PYTHON = "found no Python 3.8 or later"
+# With no Python, the source is still read: a write to a program that has ended can break the connection.
 _FIND_PYTHON = f"""
 for python in python3 /usr/bin/python3 /usr/local/bin/python3 {_OWN_PYTHON}/python; do
     "$python" -ISc 'import ctypes, sys; sys.exit(sys.hexversion < 0x03080000)' </dev/null >/dev/null 2>&1 &&
         exec "$python" -ISc "$1"
 done
+head -c {len(GUEST_SOURCE)} >/dev/null
 echo {_NO_PYTHON} >&2
 exit 127
 """
@@ -44,8 +49,6 @@ def python_command(code: str) -> tuple[str, ...]:
     return ("/bin/sh", "-c", _FIND_PYTHON, "sh", code)
 
 
-# The source is the first thing on its standard input. On the command line it would match any `pkill -f`.
-GUEST_SOURCE = as_script(process_tree, wire, guest)
 GUEST_COMMAND = python_command(f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
 
 
@@ -59,7 +62,8 @@ async def install_python(execute: Callable[[Sequence[str]], Awaitable[Stream]]) 
         return "only a worker on Linux can supply one"
     archive = await asyncio.to_thread(standalone_archive, _OWN_PYTHON, process_tree, wire, guest)
     script = f'rm -rf "$1" && mkdir -p "$1" && cd "$1" && head -c {len(archive)} | tar -xzof -'
-    stream = await execute(("/bin/sh", "-c", f"exec 2>&1; {script}", "sh", _OWN_PYTHON))
+    # Not `exec 2>&1`: containerd closes a program's input when the program closes either of its outputs.
+    stream = await execute(("/bin/sh", "-c", f"{{ {script}; }} 2>&1", "sh", _OWN_PYTHON))
     complaint = Capture(1000)
 
     async def write() -> None:
