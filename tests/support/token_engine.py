@@ -99,6 +99,7 @@ class TokenEngine(StandIn):
     """SGLang has no chat route with --skip-tokenizer-init."""
     has_tool_parser = True
     obeys_seeds = True
+    probe_reply = "Hello."
 
     def __init__(self, folder, script=None, kind="vllm", max_model_len=1_000_000, expert_layers=0, processed=False):
         super().__init__(script, max_model_len=max_model_len)
@@ -182,7 +183,7 @@ class TokenEngine(StandIn):
         room, is_probe = self._room(len(prompt), max_tokens, params), "X-Envserver-Probe" in request.headers
         if is_probe:
             is_seeded = "seed" in params or "sampling_seed" in params
-            answer = str(next(self._sampled)) if is_seeded and not self.obeys_seeds else "Hello."
+            answer = str(next(self._sampled)) if is_seeded and not self.obeys_seeds else self.probe_reply
         else:
             answer = self.script(self.tokenizer.decode(prompt))
         answer = await answer if inspect.isawaitable(answer) else answer

@@ -33,6 +33,8 @@ _TOOL_USE: list[Message] = [
     },
     {"role": "tool", "tool_call_id": "call00001", "name": "weather", "content": "Rain."},
 ]
+_FIRST_WORDS = 12
+"""Enough tokens to get past a header, into a model's reasoning."""
 _SAME_ON_BOTH_PATHS = {
     *("cache_salt", "priority", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
     *("chat_template_kwargs", "reasoning_effort", "logprobs", "return_token_ids", "n", "stream"),
@@ -75,7 +77,10 @@ class Paths:
         if needs_token_in and not self.token_in:
             async with self._lock:
                 if not self.token_in and self.endpoint.token_in != "never":
-                    await self._open(tools=True)
+                    try:
+                        await self._open(tools=True)
+                    except ConfigError as error:
+                        self._give_up(str(error))
         if self.token_in and self.endpoint.token_in == "always":
             return await self.token_in.prepare(request, earlier)
         obstacle = self._obstacle(request)
@@ -118,7 +123,8 @@ class Paths:
         except ConfigError as error:
             options = self._options
             was_asked_for = self._is_forced or options.tokenizer or options.renderer.name or options.renderer.options
-            if was_asked_for or self.endpoint.token_in == "always":
+            is_promised = self.endpoint.token_in == "always" or (is_known and self.endpoint.ids_need_token_in)
+            if was_asked_for or is_promised:
                 raise
             self._give_up(str(error))
             if is_known:
@@ -150,7 +156,7 @@ class Paths:
                 self.endpoint = replace(self.endpoint, warnings=(difference,))
         elif route is None:
             self._give_up("the inference server does not take token ids")
-        elif difference := await self._difference(token_in, _CHAT):
+        elif difference := await self._difference(token_in, _CHAT) or await self._reasoning_difference(token_in):
             self._give_up(difference)
         elif not tools:
             self.endpoint = replace(self.endpoint, token_in="without tools")
@@ -186,6 +192,18 @@ class Paths:
             return token_in.difference(messages, tools, theirs)
         except Exception as error:  # a template may raise anything
             return f"a sample conversation cannot be rendered here: {error}"
+
+    async def _reasoning_difference(self, token_in: "TokenIn") -> str:
+        """Reasoning that stayed in a reply's text would be graded as if it were the answer."""
+        request = ModelRequest(self.endpoint.model, OPEN_QUESTION, Sampling(temperature=0, max_tokens=_FIRST_WORDS))
+        try:
+            reply = await self._survey.ask(request)
+        except (InferenceError, ContextOverflow) as error:
+            return f"the inference server did not answer a sample question: {error}"
+        if "reasoning_content" not in reply.message:
+            return ""
+        is_found = reply.tokens and "reasoning_content" in token_in.parse(request, reply.tokens)
+        return "" if is_found else "no parser here is seen to find the reasoning that the engine's does"
 
     async def _tool_difference(self, token_in: "TokenIn") -> str:
         if difference := await self._difference(token_in, _TOOL_USE, TOOLS):

@@ -136,7 +136,7 @@ class TokenIn:
                 raise AbortedMidway(whole)
             sampled = sampled._replace(finish_reason="length")  # there is no room to go on in
         is_small = len(tokens.sampled_ids) // 4 < _FEW_TOKENS
-        message = await _run(lambda: self._parse(call, tokens), is_small)
+        message = await _run(lambda: self.parse(call, tokens), is_small)
         reason = "tool_calls" if "tool_calls" in message and sampled.finish_reason == "stop" else sampled.finish_reason
         usage = Usage(len(tokens.prompt_ids) // 4, len(tokens.sampled_ids) // 4)
         generation = Generation(message, reason, usage, tokens, None, versions, arrays, has_grammar(call))
@@ -148,7 +148,7 @@ class TokenIn:
     def _route(self, call: ModelRequest) -> Vllm | Sglang:
         return self._routes[-1] if isinstance(self._best, VllmScaleOut) and not self._best.takes(call) else self._best
 
-    def _parse(self, call: ModelRequest, tokens: Tokens) -> Message:
+    def parse(self, call: ModelRequest, tokens: Tokens) -> Message:
         keeps = call.sampling.extra_body.get("skip_special_tokens") is False
         message = self._rendering(call).parse(tokens.sampled_ids, tokens.prompt_ids, call.tools, keep_special=keeps)
         _cut_at_stop(message, call)

@@ -16,6 +16,7 @@ from tests.support.updates import Chat
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
 IMAGE = user([{"type": "image_url", "image_url": {"url": "data:"}}])
+THOUGHT = {"reasoning": "hm"}
 NO_TOOLS = CHATML[CHATML.index("{% for m") :]
 
 
@@ -99,6 +100,13 @@ async def test_tool_calls_that_we_cannot_parse_are_left_to_the_engine(tmp_path, 
         endpoint = await examined(engine, None)
         assert paths(engine) == ["ids"] * 2 and "no parser" in path_taken(endpoint)
         assert ["--tool-call-parser" in warning for warning in endpoint.warnings] == [True] * (not engine_parses)
+
+
+@pytest.mark.parametrize(("thinking", "path"), [("<think>hm", "ids"), ("[THINK]hm", "chat")])
+async def test_reasoning_that_only_the_engine_can_find_means_chat(engine, thinking, path):
+    engine.probe_reply = Sample(thinking, edit=lambda reply: reply.get("choices", [{}])[0].update(message=THOUGHT))
+    await examined(engine)
+    assert paths(engine) == [path] * 2
 
 
 async def test_an_engine_with_no_tool_parser_is_no_matter_if_we_have_one(engine):
