@@ -58,6 +58,7 @@ class CompletionRequest(GenerateRequest, kw_only=True):
     max_tokens: _Length | None = 16
     add_special_tokens: bool = True
     logprobs: _Top | None = None
+    return_tokens_as_token_ids: bool = False
 
 
 class TokenizeRequest(msgspec.Struct):
@@ -109,8 +110,11 @@ def chat_logprobs(scores: list[Scored], codec: TextCodec) -> Json:
     }
 
 
-def completion_logprobs(scores: list[Scored], codec: TextCodec) -> Json:
-    texts = [codec.decode([scored.token]) for scored in scores]
+def completion_logprobs(scores: list[Scored], codec: TextCodec, *, by_id: bool) -> Json:
+    def name(token: int) -> str:
+        return f"token_id:{token}" if by_id else codec.decode([token])
+
+    texts = [name(scored.token) for scored in scores]
     offsets = [0]
     for text in texts[:-1]:
         offsets.append(offsets[-1] + len(text))
@@ -119,7 +123,7 @@ def completion_logprobs(scores: list[Scored], codec: TextCodec) -> Json:
         "token_logprobs": [scored.logprob for scored in scores],
         "tokens": texts,
         "top_logprobs": [
-            {codec.decode([token]): logprob for token, logprob in ({scored.token: scored.logprob} | scored.top).items()}
+            {name(token): logprob for token, logprob in ({scored.token: scored.logprob} | scored.top).items()}
             for scored in scores
         ],
     }

@@ -84,7 +84,10 @@ class ModelServer:
         if isinstance(prompt, str):
             prompt = await asyncio.to_thread(self._codec.encode, prompt, request.add_special_tokens)
         generation = await self._generate(prompt, request, request.logprobs or 0)
-        logprobs = None if request.logprobs is None else api.completion_logprobs(generation.scores, self._codec)
+        logprobs = None
+        if request.logprobs is not None:
+            by_id = request.return_tokens_as_token_ids
+            logprobs = api.completion_logprobs(generation.scores, self._codec, by_id=by_id)
         choice = _choice(request, generation) | {"text": generation.text, "logprobs": logprobs}
         envelope = self._envelope("cmpl", "text_completion", generation)
         return _reply(envelope | {"choices": [choice | self._prompt_fields(request, generation)]})

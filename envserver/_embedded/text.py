@@ -1,10 +1,12 @@
 """Between text and token ids: the tokenizer and the chat template."""
 
+import contextlib
 from typing import Any
 
 import msgspec
 
 from envserver._embedded.checkpoint import REMEDY, Checkpoint
+from envserver.workers.inference import arguments
 from envserver.workers.inference.tokenizer import Tokenizer
 
 
@@ -26,6 +28,11 @@ class Message(msgspec.Struct, omit_defaults=True):
                 raise ValueError(f"The embedded model reads text only, not {kind!r} content")
             self.content = "\n".join(part.text for part in self.content)
         self.content = self.content or ""
+        for call in self.tool_calls or ():  # as in vLLM, a template is given the arguments as an object
+            match call:
+                case {"function": {"arguments": str(written)} as function}:
+                    with contextlib.suppress(ValueError):
+                        function["arguments"] = arguments.parse(written)
 
 
 class TextCodec:
