@@ -4,9 +4,7 @@ import asyncio
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from envserver._checks.endpoint import Finding
@@ -15,13 +13,10 @@ from envserver.protocol.output import Message
 from envserver.protocol.request import Sampling
 from envserver.workers.errors import InferenceError
 from envserver.workers.inference.calls import ContextOverflow
-from envserver.workers.inference.chat import sglang_adapter
 from envserver.workers.inference.client import Inference
-from envserver.workers.inference.tokens import decoded, only
+from envserver.workers.inference.prompt_scores import score_prompt
 
 _AT_ONCE = 8
-_SPARE_TOKENS = 32
-"""A prompt may not fill the context: SGLang keeps 6 tokens back, and more for speculative decoding."""
 _SHAPING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -43,26 +38,6 @@ class _Row(Struct):
         return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
 
 
-class _Scored(Struct):
-    logprob: float
-
-
-class _Choice(Struct):
-    prompt_logprobs: list[dict[int, _Scored] | None]
-
-
-class _Completion(Struct):
-    choices: list[_Choice]
-
-
-class _MetaInfo(Struct):
-    input_token_logprobs: list[tuple[float | None, int, Any]]
-
-
-class _Generated(Struct):
-    meta_info: _MetaInfo
-
-
 class Rescoring:
     def __init__(self, folder: Path, limit: int) -> None:
         self.metadata = read_metadata(folder)
@@ -70,10 +45,10 @@ class Rescoring:
         self._gaps: list[tuple[str, list[float]]] = []
         self._damaged = self._with_media = 0
 
-    async def compare(self, inference: Inference, is_raw: bool, tolerance: float) -> Finding:
+    async def compare(self, inference: Inference, tolerance: float) -> Finding:
         sampling, neutral = self.metadata.settings.get("sampling", {}), Sampling()
         shaped = [name for name in _SHAPING if sampling.get(name) not in (None, getattr(neutral, name))]
-        if shaped and not is_raw:
+        if shaped and inference.endpoint.logprobs_mode != "raw":
             reason = f"its logprobs are from after {', '.join(shaped)}, and an engine scores a prompt before them"
             return Finding("warn", "saved run", f"not compared: {reason}")
         outcomes = await asyncio.gather(*(self._work(inference) for _ in range(_AT_ONCE)), return_exceptions=True)
@@ -109,32 +84,6 @@ class Rescoring:
 
 
 async def _gaps(inference: Inference, branch: SavedBranch) -> list[float]:
-    context = inference.endpoint.max_model_len
-    ids = branch.token_ids[: context - _SPARE_TOKENS if context else None]
-    scores = await (_score_on_sglang if inference.endpoint.engine == "sglang" else _score_on_vllm)(inference, ids)
-    if len(scores) != len(ids) or None in scores[1:]:
-        raise InferenceError("it gave no logprob for some of the tokens")
+    scores = await score_prompt(inference.post, inference.endpoint, branch.token_ids)
     rows = zip(scores, branch.logprobs, branch.loss_mask, strict=False)
-    return [abs(score - saved) for score, saved, is_sampled in rows if is_sampled and score is not None]
-
-
-async def _score_on_vllm(inference: Inference, ids: list[int]) -> list[float | None]:
-    body = {"model": inference.endpoint.model, "prompt": ids, "max_tokens": 1, "temperature": 1, "prompt_logprobs": 0}
-    response = await inference.post("/v1/completions", body)
-    positions = only(decoded(msgspec.json.Decoder(_Completion), response, "a scored prompt").choices).prompt_logprobs
-    return [
-        entries[token].logprob if entries and token in entries else None
-        for token, entries in zip(ids, positions, strict=False)
-    ]
-
-
-async def _score_on_sglang(inference: Inference, ids: list[int]) -> list[float | None]:
-    body = {
-        "input_ids": ids,
-        "sampling_params": {"max_new_tokens": 0, "temperature": 1},
-        "return_logprob": True,
-        "logprob_start_len": 0,
-    }
-    response = await inference.post("/generate", body | sglang_adapter(inference.endpoint.model, inference.endpoint))
-    entries = decoded(msgspec.json.Decoder(_Generated), response, "a scored prompt").meta_info.input_token_logprobs
-    return [logprob for logprob, _, _ in entries]
+    return [abs(score - saved) for score, saved, is_sampled in rows if is_sampled]

@@ -16,6 +16,7 @@ from envserver._evaluation.saved_run import run_folder
 from envserver.workers.errors import ConfigError
 from envserver.workers.inference.client import Inference
 from envserver.workers.inference.http import Http
+from envserver.workers.inference.paths import Needs
 
 _OFFERED = ("inference_url", "model", "inference")
 
@@ -55,10 +56,10 @@ async def _check(settings: CheckSettings) -> list[Finding]:
         closing.push_async_callback(http.close)
         inference = Inference(settings.model_copy(update={"inference_url": url, "model": model}), http)
         closing.callback(inference.replicas.close)
-        await inference.connect()
-        findings, is_raw = await examine(inference)
+        await inference.connect(needs=Needs(several_turns=True, tools=True))
+        findings = await examine(inference)
         if saved and inference.endpoint.token_ids:
-            findings.append(await saved.compare(inference, is_raw, settings.tolerance))
+            findings.append(await saved.compare(inference, settings.tolerance))
         return findings
 
 

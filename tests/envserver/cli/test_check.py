@@ -31,7 +31,8 @@ def test_the_embedded_model_is_fit_and_reproduces_its_run(embedded_url, tmp_path
     evaluate(embedded_url, tmp_path, "--sampling.temperature", 0.7)
     status, found = check(embedded_url, tmp_path, "--tolerance", 1e-3)
     assert status == 0
-    assert {finding.split()[0] for finding in found.values()} == {"ok"}
+    assert {subject for subject in found if found[subject].startswith("warn")} == {"client", "prompts", "training"}
+    assert "drops tools" in found["prompts"]
     assert (found["context"], found["logprobs"][:6]) == ("ok 8,192 tokens", "ok raw")
     assert "in 2 branches" in found["saved run"]
 
@@ -50,7 +51,7 @@ def test_an_endpoint_without_ids_is_unfit():
 def test_an_endpoint_that_loses_logprobs_is_unfit(tmp_path):
     sample = Sample("🦜", edit=lambda response: response["choices"][0]["logprobs"]["content"].pop())
     with TokenEngine(write_tokenizer(tmp_path), lambda prompt: sample) as engine:
-        status, found = check(engine.url, "--model", "base")
+        status, found = check(engine.url, "--model", "base", "--inference.client", "chat")
     assert status == 1
     assert "5 token ids and 4 logprobs" in found["model call"]
 
