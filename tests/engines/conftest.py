@@ -1,13 +1,13 @@
 """Runs each test on every engine that has the traits that it needs, by each client that the engine serves."""
 
 import os
-from pathlib import Path
 
 import pytest
 
 from tests.engines.subjects import TRAITS, UNDER_TEST, started
 
 CLIENTS = ("chat", "tokens", *(["auto"] if "ENGINE_URL" in os.environ else []))
+"""auto takes one of the other two's paths, so it is left to the slower runs on real engines."""
 
 
 def pytest_configure(config):
@@ -15,10 +15,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    differences = Path(__file__).with_name("differences.txt").read_text().splitlines()
-    for item in items:
-        if item.name in differences:
-            item.add_marker(pytest.mark.xfail(reason="a known difference from the real engine"))
     if left_out := [item for item in items if not _applies(item)]:
         config.hook.pytest_deselected(items=left_out)
         items[:] = filter(_applies, items)

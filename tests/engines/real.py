@@ -15,7 +15,13 @@ from envserver.workers.cache import cache_folder
 
 HERE = Path(__file__).parent
 CACHE = cache_folder("engines")
-VERSIONS = {"vllm": "0.32.0", "sglang": "0.5.23", "sglang-router": "0.3.2", "llama.cpp": "9222"}
+VERSIONS = {
+    "vllm": "0.32.0",
+    "vllm-scale-out": "0.32.0",
+    "sglang": "0.5.23",
+    "sglang-router": "0.3.2",
+    "llama.cpp": "9222",
+}
 
 _START_TIMEOUT = 900
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1"}
@@ -25,6 +31,7 @@ _ONE_CPU = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE
 def install(name):
     """Install an engine, unless this version of it is there. This needs the network."""
     folder = _folder(name)
+    name = folder.name
     finished = folder / f"installed-{name}-{VERSIONS[name]}"
     if finished.exists():
         return
@@ -55,7 +62,8 @@ def serving(name, model, context, flags=()):
             worker = stack.enter_context(_started("sglang", *_sglang(model, context), flags))
             url = stack.enter_context(_started(name, *_router(worker), ()))
         else:
-            command = {"vllm": _vllm, "sglang": _sglang, "llama.cpp": _llama_cpp}[name]
+            command = {"vllm": _vllm, "sglang": _sglang, "llama.cpp": _llama_cpp}[_folder(name).name]
+            flags = [*flags, "--enable-scale-out"] if name == "vllm-scale-out" else flags
             worker = url = stack.enter_context(_started(name, *command(model, context), flags))
         yield f"{url}/v1", f"{worker}/v1"
 
@@ -122,7 +130,7 @@ def _answers(url):
 
 
 def _folder(name):
-    return CACHE / name.removesuffix("-router")
+    return CACHE / name.partition("-")[0]
 
 
 def _python(name):

@@ -16,16 +16,17 @@ from tests.support.token_engine import TokenEngine
 
 TRAITS = {
     "vllm": "vllm chat tokens weights parser aborts seeds grammar",
-    "sglang": "sglang chat tokens weights parser aborts grammar",
-    "sglang-router": "router tokens weights aborts",
+    "vllm-scale-out": "tokens weights aborts seeds grammar versions",
+    "sglang": "sglang chat tokens weights parser aborts grammar versions masks",
+    "sglang-router": "tokens weights aborts grammar versions",
     "llama.cpp": "no-ids",
-    "embedded": "chat tokens weights seeds",
+    "embedded": "chat tokens weights seeds versions",
     "vllm-stand-in": "vllm chat tokens",
     "sglang-stand-in": "sglang chat tokens",
 }
 """A test's `needs` marker names traits, and it runs on the engines that have them all.
 
-vllm, sglang, router  it keeps to that program's API in every detail that the suite looks at
+vllm, sglang          it keeps to that program's API in every detail that the suite looks at
 chat, tokens          that client gets token ids from it
 no-ids                neither client does, so it is for evaluation only
 weights               it runs the model, and can load other weights
@@ -33,6 +34,8 @@ parser                its chat route parses tool calls
 aborts                it can be told to cut its generations short
 seeds                 a seed fixes a reply
 grammar               it enforces `response_format`
+versions              it says which weights sampled each token
+masks                 it returns sampling masks
 """
 UNDER_TEST = [os.environ["ENGINE"]] if "ENGINE_URL" in os.environ else ["embedded", "vllm-stand-in", "sglang-stand-in"]
 
@@ -71,7 +74,7 @@ class Engine:
         return _request(self.url, path, body)
 
     def load_weights(self, folder, version):
-        if self.name == "vllm":
+        if self.name.startswith("vllm"):
             self._control("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
             self._control("/update_weight_version", {"new_version": version})
         else:

@@ -1,26 +1,37 @@
-"""`envserver check` tells an engine that can be trained on from one that cannot."""
+"""Start-up learns the truth about an engine, and `envserver check` reports it."""
 
 import subprocess
 import sys
 
 import pytest
 
+from tests.engines.talking import largest_gap, talk
 
-def check(engine, *words):
-    command = [sys.executable, "-m", "envserver", "check", *words]
-    done = subprocess.run(command, capture_output=True, text=True)
+
+def check(*words):
+    """Return the exit status, and each line's detail by its verdict and subject."""
+    done = subprocess.run([sys.executable, "-m", "envserver", "check", *words], capture_output=True, text=True)
     print(done.stdout, done.stderr)
-    return done.returncode, done.stdout
+    rows = [[cell.strip() for cell in line.split("  ") if cell] for line in done.stdout.splitlines()[:-2]]
+    return done.returncode, {f"{verdict} {subject}": detail for verdict, subject, detail in rows}
 
 
 @pytest.mark.needs("weights")
-def test_a_healthy_engine_is_fit(engine, client):
-    status, printed = check(engine, *engine.flags(client))
-    assert (status, printed.splitlines()[-1]) == (0, "fit to train on")
-    assert ("raw:" if engine.name == "embedded" else "processed:") in printed
+def test_a_healthy_engine_is_fit(engine):
+    status, found = check("--inference-url", engine.url)
+    assert (status, "ok prefix" in found, "ok client" in found) == (0, True, True)
+    assert ["ok seeds" in found, "ok versions" in found] == [engine.has("seeds"), engine.has("versions")]
+    assert "warn prompts" not in found
 
 
 @pytest.mark.needs("no-ids")
 def test_an_engine_without_ids_is_unfit(engine):
-    status, printed = check(engine, "--inference-url", engine.url)
-    assert (status, printed.splitlines()[-1]) == (1, "not fit to train on")
+    status, found = check("--inference-url", engine.url)
+    assert (status, "FAIL token ids" in found) == (1, True)
+
+
+@pytest.mark.needs("weights")
+async def test_a_result_says_what_its_logprobs_mean(engine, client):
+    output = await talk(engine, client, "Count.", temperature=0.5, max_tokens=20)
+    temperature = {"raw": 1, "processed": 0.5}[output.logprobs_mode]
+    assert largest_gap(engine.folder, output.branches[0], temperature=temperature) < 1e-3

@@ -109,7 +109,7 @@ async def test_a_malformed_tool_call_is_scored(engine, client):
 async def test_a_response_format_is_enforced(engine, client):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [404]}}}
     output = await talk(engine, client, "Count.", options={"response_format": wanted}, temperature=0, max_tokens=20)
-    assert output.completion[0]["content"].strip() == "404"
+    assert (output.completion[0]["content"].strip(), output.trajectory[0].constrained) == ("404", True)
 
 
 @pytest.mark.needs("no-ids")

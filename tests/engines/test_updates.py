@@ -34,10 +34,11 @@ def test_rollouts_follow_new_weights_and_carry_their_version(engine, client, oth
     assert largest_gap(engine.folder, output.branches[0]) > 0.1
 
 
-@pytest.mark.needs("sglang", "weights")
+@pytest.mark.needs("versions", "weights")
 async def test_the_engine_s_own_version_labels_the_tokens(engine, client, other_weights):
     engine.load_weights(other_weights, "99")
-    assert (await talk(engine, client, "[ok]")).policy_version == 99
+    asks = {} if engine.speaks_sglang else {"return_weight_versions": True}  # as once a trainer has set a version
+    assert (await talk(engine, client, "[ok]", extra_body=asks)).policy_version == 99
 
 
 @pytest.mark.needs("aborts")
