@@ -34,7 +34,6 @@ CONTEST_IMPORTS = "\n".join(
 
 _GUEST = Path(__file__).with_name("guest.py").read_text()
 _PYTHON = ("python3", "-I", "-S", "-X", "utf8")
-_MOST_INPUT = 8 << 20
 _SLOWEST_MACHINE = 50
 """A test is given up after this many times its limit on the clock, whatever it was waiting for."""
 
@@ -133,7 +132,7 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
                 outputs = await runtime.read(path, BATCH_BYTES + most + 8 * ran)
             except FileNotFoundError:  # the program broke the sandbox, or killed the process that holds its outputs
                 return min(ran, len(tests) - 1), _failure(result) or "wrong output"
-            if len(outputs) > BATCH_BYTES // 2:  # hundreds of these would fill the disk
+            if len(outputs) > 1 << 20:  # hundreds of these would fill the disk
                 await runtime.run(["rm", "-f", path], timeout=60)
             if (right := await asyncio.to_thread(self._count_right, tests[:ran], outputs, most)) < ran:
                 return right, "wrong output"
@@ -157,7 +156,7 @@ def _batch(tests: Sequence[Test], start: int) -> Sequence[Test]:
     """Take the next test, and those after it of the same kind that fit in one request. A check goes alone."""
     end, size, kind = start + 1, len(tests[start].input), tests[start].kind
     while (
-        end < len(tests) and tests[end].kind == kind != "check" and (size := size + len(tests[end].input)) < _MOST_INPUT
+        end < len(tests) and tests[end].kind == kind != "check" and (size := size + len(tests[end].input)) < BATCH_BYTES
     ):
         end += 1
     return tests[start:end]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO, NoReturn
 
 OUT_OF_TIME = 124
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 8 << 20
 BATCH_SECONDS = 0.25
 """A batch ends after this much of the program's time, so that the worker can stop it at a wrong output."""
 NEXT_TEST = "\0"
@@ -68,7 +68,7 @@ def serve_tests(request: dict[str, Any]) -> dict[str, Any]:
             os.rmdir(folder)  # noqa: PTH106
         except OSError:
             pass
-    with open(request["outputs"], "wb") as results:  # noqa: PTH123
+    with open(request["outputs"], "xb") as results:  # noqa: PTH123  (a pipe left there would block)
         results.writelines(len(output).to_bytes(8, "big") + output for output in outputs)
     os._exit(code)
 
@@ -123,7 +123,7 @@ def _exactly(size: int) -> bytearray:
     """Read unbuffered, since what follows must not reach this process's memory yet."""
     data = bytearray()
     while len(data) < size:
-        data += os.read(0, min(size - len(data), BATCH_BYTES)) or sys.exit("the request was cut short")
+        data += os.read(0, min(size - len(data), 1 << 20)) or sys.exit("the request was cut short")
     return data
 
 

@@ -97,6 +97,7 @@ async def test_standard_input(tmp_path, needs_sandbox):
         f"class Late:\n    def __del__(self): {ADD}\nlate = Late()": 1,
         f"import math, os\nassert not os.listdir() and math.pi\nmath.pi = 0\nopen('mine', 'w').close()\n{ADD}": 1,
         f"import os\n{ADD}\nos.mkfifo(os.getcwd()[:-2] + '-1')": 0,
+        f"import os\n{ADD}\nos.mkfifo(os.getcwd()[:-2])": 0,
         "import os\nos.kill(os.getppid(), 9)": 0,
         "import os\nprint(3)\nos.chmod('..', 0)": 0,
     }
