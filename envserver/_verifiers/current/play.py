@@ -26,7 +26,7 @@ class Package:
 
     def agent(self, name: str) -> str:
         """Return our name for one of its agents. A plain taskset's is that of any taskset's one agent."""
-        return _POLICY if self._is_single else name
+        return _POLICY + name.removeprefix(name.partition("#")[0]) if self._is_single else name
 
 
 class Play:

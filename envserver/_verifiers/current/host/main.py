@@ -88,7 +88,7 @@ class Host:
         ]
         if not trained:
             raise Refusal("none of its agents is played by the policy and trainable")
-        is_single = isinstance(self.env, SingleAgentEnv)
+        is_single = isinstance(self.env, SingleAgentEnv) and len(seats) == 1
         return {"agents": trained, "is_single": is_single, "runs_commands": runs_commands}
 
     def describe_tasks(self) -> dict[str, Any]:
