@@ -122,6 +122,17 @@ VERIFIERS = Contender(
 )
 
 
+def _serve_verifiers_taskset(job: Job) -> list[str]:
+    """The environment that `VERIFIERS` serves, unchanged, with tokens rendered in the workers as they are there."""
+    flags = [flag for flag in TOKENS.server(job) if not flag.startswith("--taskset=")]
+    arguments = json.dumps({"agent": {"harness": {"id": "verifiers_taskset"}}})
+    options = {"env": "verifiers_taskset", "venv": peer.VENV, "args": arguments}
+    return [*flags, "--taskset=verifiers", *(f"--taskset.{name}={value}" for name, value in options.items())]
+
+
+HOSTED = Contender("envserver-hosting", _serve_verifiers_taskset, TOKENS.client, peer.install, peer.environment)
+
+
 def _released(name: str, today: Contender) -> Contender:
     """The same set-up on the released commit, with that commit's own benchmark tasksets and client."""
 
@@ -141,5 +152,6 @@ def _released(name: str, today: Contender) -> Contender:
 
 RELEASED = _released("released", ENVSERVER)
 CONTENDERS = {
-    contender.name: contender for contender in (FLOOR, ENVSERVER, RELEASED, PLAIN, TOKENS, PROXY, ALIKE, VERIFIERS)
+    contender.name: contender
+    for contender in (FLOOR, ENVSERVER, RELEASED, PLAIN, TOKENS, PROXY, ALIKE, HOSTED, VERIFIERS)
 }

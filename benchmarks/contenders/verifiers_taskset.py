@@ -6,7 +6,7 @@ import verifiers.v1 as vf
 from verifiers.v1.runtimes import ProgramResult
 
 from benchmarks.contenders.agent import converse
-from benchmarks.workload import ANSWER, PROMPT, PYTHON, score
+from benchmarks.workload import ANSWER, EXAMPLES, PROMPT, PYTHON, score
 
 __all__ = ["InProcessHarness", "Problems"]
 
@@ -24,7 +24,8 @@ class Problem(vf.Task[ProblemData]):
 
 class Problems(vf.Taskset[Problem, vf.TasksetConfig]):
     def load(self) -> Iterator[Problem]:
-        yield Problem(ProblemData(idx=0, prompt=PROMPT, answer=ANSWER), self.config.task)
+        for _ in range(EXAMPLES):
+            yield Problem(ProblemData(prompt=PROMPT, answer=ANSWER), self.config.task)
 
 
 class InProcessHarness(vf.Harness[vf.HarnessConfig]):

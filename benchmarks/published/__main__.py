@@ -14,7 +14,7 @@ equivalence_rule example_multi_step example_multi_turn_gymnasium example_session
 example_tool_call_multireward generative_reward_model graphwalks grl_sokoban grl_tetris gui_coordinate hotpotqa_qa
 imo_gradingbench indirect_prompt_injection lc_niah math_advanced_calculations math_proof_judgement mcqa mrcr
 openair_congestion proof_genselect ragtruth ruler spartqa string_match workplace_assistant xlam_fc"""
-"""Those that need no download, no second server and no package beyond nemo-gym's own."""
+"""Those that need no download, no second server and no package beyond nemo-gym and gymnasium."""
 _SERVER_SCRIPTS = {
     "mcqa": ([r"\boxed{B}"], [r"\boxed{A}"]),
     "example_multi_step": tuple(

@@ -17,7 +17,7 @@ def install() -> None:
     if not (GAMES / "installed").exists():
         _make(GAMES, sys.executable, "gem-llm==0.1.0", "openenv==0.10.0")
     if not (NEMO / "installed").exists():
-        _make(NEMO, _newer_python(), "nemo-gym==0.7.0")
+        _make(NEMO, _newer_python(), "nemo-gym==0.7.0", "gymnasium")
 
 
 def _newer_python() -> str:
