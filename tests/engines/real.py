@@ -59,16 +59,18 @@ def serving(name, model, context, flags=()):
     """Start an engine on a model's folder, and yield its base URL and that of the server behind it."""
     with contextlib.ExitStack() as stack:
         if name == "sglang-router":
-            worker = stack.enter_context(_started("sglang", *_sglang(model, context), flags))
-            url = stack.enter_context(_started(name, *_router(worker), ()))
+            worker = stack.enter_context(_started("sglang", *sglang_command(model, context), flags))
+            url = stack.enter_context(_started(name, *_router_command(worker), ()))
         else:
-            command = {"vllm": _vllm, "sglang": _sglang, "llama.cpp": _llama_cpp}[_folder(name).name]
+            command = {"vllm": vllm_command, "sglang": sglang_command, "llama.cpp": _llama_cpp_command}[
+                _folder(name).name
+            ]
             flags = [*flags, "--enable-scale-out"] if name == "vllm-scale-out" else flags
             worker = url = stack.enter_context(_started(name, *command(model, context), flags))
         yield f"{url}/v1", f"{worker}/v1"
 
 
-def _vllm(model, context):
+def vllm_command(model, context):
     # `vllm serve` looks for a distribution named vllm, which this build is not.
     command = [_python("vllm"), "-m", "vllm.entrypoints.openai.api_server", "--model", model]
     command += ["--max-model-len", context, "--dtype", "float32", "--enforce-eager"]
@@ -82,7 +84,7 @@ def _vllm(model, context):
     }
 
 
-def _sglang(model, context):
+def sglang_command(model, context):
     command = [_python("sglang"), "-m", "sglang.launch_server", "--model-path", model, "--device", "cpu"]
     command += ["--context-length", context, "--max-total-tokens", 16384, "--dtype", "float32"]
     command += ["--attention-backend", "torch_native", "--sampling-backend", "pytorch", "--disable-overlap-schedule"]
@@ -90,13 +92,13 @@ def _sglang(model, context):
     return command, {"PYTHONPATH": HERE / "without_cuda", "SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}
 
 
-def _router(worker):
+def _router_command(worker):
     command = [_python("sglang"), "-m", "sglang_router.launch_router", "--worker-urls", worker]
     command += ["--disable-circuit-breaker"]  # it counts a prompt that is too long as a fault of the worker
     return [*command, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()], {}
 
 
-def _llama_cpp(model, context):
+def _llama_cpp_command(model, context):
     folder = _folder("llama.cpp")
     converted = folder / "model.gguf"
     subprocess.run([folder / "converter/bin/python", HERE / "to_gguf.py", model, converted], check=True)
