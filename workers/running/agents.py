@@ -76,7 +76,10 @@ class Agents:
             trace = self.traces[name] = Trace(name, untrained_model=request.model)
         limit = TimeLimit.innermost()
         try:
-            recorded = self.replay.reply(name, messages, is_running=not self.outcome.is_over) if self.replay else None
+            is_running = not self.outcome.is_over
+            # A judge with an endpoint of its own is always asked anew.
+            replay = self.replay if is_running or not side.inference_url else None
+            recorded = replay.reply(name, messages, is_running=is_running) if replay else None
             with self.outcome.time_limit.stopped():
                 reply = recorded or await model.generate(request, limit)
         except ReplayDiverged as fault:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from envserver.protocol.messages import Run
-from envserver.protocol.output import RolloutError, RolloutOutput, Timing, set_rewards
+from envserver.protocol.output import Prefix, RolloutError, RolloutOutput, Timing, set_rewards
 from envserver.protocol.request import RunSpec
 from envserver.workers.authoring.rollout import Record, record_of
 from envserver.workers.authoring.taskset import Task
@@ -39,6 +39,8 @@ class Job:
     services: Services
     scripts: Sequence[Script] = ()
     """One for each rollout, to reply in the model's place."""
+    prefixes: Sequence[Prefix] = ()
+    """One for each rollout, in place of the request's, which is the same for all."""
 
 
 async def run_job(job: Job) -> list[RolloutOutput]:
@@ -49,8 +51,8 @@ async def run_job(job: Job) -> list[RolloutOutput]:
         if job.spec.sampling.teacher:
             job.services.teachers.named(job.spec.sampling.teacher)
         task = job.environment.task(job.run.example_id, job.spec.task)
-        if job.spec.prefix:
-            check_prefix(job.spec.prefix)
+        for prefix in [job.spec.prefix] if job.spec.prefix else job.prefixes:
+            check_prefix(prefix)
     except RolloutFault as fault:
         for output in outputs:
             output.errors = [as_error(fault, "request")]
@@ -100,6 +102,7 @@ class RolloutRun:
         self._task = task
         self._output = output
         self._script = job.scripts[index] if job.scripts else None
+        self._prefix = job.prefixes[index] if job.prefixes else job.spec.prefix
         self._began = time.perf_counter()
         self._tries = 0
         self._stage = "setup"
@@ -174,7 +177,7 @@ class RolloutRun:
         self._scripted = ScriptedModel(self._script, self._task, resources.rollout) if self._script else None
         model = job.services.inference.model_for(job.spec.sampling, several_turns=job.environment.needs.several_turns)
         resources.add_agents(self._scripted or model, self._settings)
-        resources.agents.replay = Replay(job.spec.prefix) if job.spec.prefix else None
+        resources.agents.replay = Replay(self._prefix) if self._prefix else None
         try:
             with Blame(InternalError, "envserver"):
                 try:
