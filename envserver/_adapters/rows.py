@@ -24,6 +24,15 @@ def rows(output: RolloutOutput, max_prompt: int | None = None) -> list[TrainingR
     return [_row(branch, max_prompt or len(branch)) for branch in output.branches if 1 in branch.loss_mask]
 
 
+def require_one_agent(info: ServerInfo, taskset: str) -> None:
+    """Refuses a taskset with several agents, for a trainer that takes one reward from a rollout."""
+    if taskset in info.tasksets and "agents" in info.tasksets[taskset].needs:
+        raise EnvServerError(
+            f"{taskset} gives each of its agents a reward, and this trainer takes one for a whole rollout; "
+            "train on each branch's own reward, through Client and to_arrays"
+        )
+
+
 def require_token_ids(info: ServerInfo) -> None:
     if not info.endpoint.token_ids:
         raise EnvServerError("the server's inference endpoint gives no token ids, so its rollouts cannot be trained on")

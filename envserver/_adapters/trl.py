@@ -10,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from envserver._adapters.rows import TrainingRow, require_token_ids, rows
+from envserver._adapters.rows import TrainingRow, require_one_agent, require_token_ids, rows
 from envserver.protocol.client import Client
 from envserver.protocol.output import RolloutOutput
 from envserver.workers.errors import ConfigError
@@ -49,6 +49,7 @@ class TRLAdapter:
         name = next(iter(known)) if taskset is None and len(known) == 1 else taskset
         if name is None or name not in known:
             raise ConfigError(f"name one of the server's tasksets: {', '.join(known)}")
+        require_one_agent(self._info, name)
         return Dataset.from_dict({"prompt": [f"{name}/{example_id}" for example_id in range(known[name].size)]})
 
     def rollout(self, prompts: list[str], trainer: Trainer) -> dict[str, list[Any]]:
@@ -105,6 +106,7 @@ class TRLAdapter:
         groups = _groups(examples, group_size)
         calls: dict[tuple[str, int], list[int]] = defaultdict(list)
         for (taskset, example_id), n in groups:
+            require_one_agent(self._info, taskset)
             if n != group_size and taskset in self._info.tasksets and self._info.tasksets[taskset].scores_groups:
                 raise ConfigError(
                     f"{taskset} scores whole groups, so each process's generation batch must be a multiple of "

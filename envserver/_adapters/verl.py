@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from envserver._adapters.rows import TrainingRow, require_token_ids, rows
+from envserver._adapters.rows import TrainingRow, require_one_agent, require_token_ids, rows
 from envserver.protocol.client import AsyncClient
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.messages import DEFAULT_ADDRESS
@@ -72,6 +72,8 @@ class VerlAgentLoop:
                 sampling={"max_tokens": self._limits.response_length} | sampling,
             )
         ]
+        if len(output.rewards) > 1:
+            require_one_agent(await self._client.info(), output.task)
         if not output.branches:
             require_token_ids(await self._client.info())
         return output

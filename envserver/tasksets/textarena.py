@@ -63,7 +63,7 @@ class Referee(User[GameConfig]):
 
     def _play(self, rollout: Rollout[GameState]) -> tuple[float, str] | None:
         try:
-            if self.game.play(_move(conclusion(_with_think_as_a_move(rollout), self.config))):
+            if self.game.play(read_move(rollout, self.config)):
                 return self.game.result()
         except Exception as error:  # left unscored, a crash would be the policy's way out of a lost game
             return 0, f"The move crashed the game: {error!r:.200}"
@@ -111,7 +111,11 @@ class TextArena(Games[GameTask, TextArenaConfig]):
         return (GameTask(seed=first + number, info={"game": self.config.game}) for number in range(self.config.size))
 
 
-def _with_think_as_a_move(rollout: Rollout[GameState]) -> Rollout[GameState]:
+def read_move(rollout: Rollout, config: ReplyConfig) -> str:
+    return _move(conclusion(_with_think_as_a_move(rollout), config))
+
+
+def _with_think_as_a_move(rollout: Rollout) -> Rollout:
     """Lower-case an unclosed `[THINK]`, so that it is read as a move and not as the start of reasoning."""
     reasoning, closer, rest = rollout.reply.rpartition("[/THINK]")
     return replace(rollout, reply=reasoning + closer + rest.replace("[THINK]", "[think]"))

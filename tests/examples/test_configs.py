@@ -8,7 +8,7 @@ from envserver._cli.parsing.settings import read_settings
 from envserver.workers import plugins
 
 ROOT = Path(__file__).parents[2]
-NAMES = ["animals", "gsm8k-eval", "gsm8k-train", "livecodebench-eval", "livecodebench-train"]
+NAMES = ["animals", "gsm8k-eval", "gsm8k-train", "livecodebench-eval", "livecodebench-train", "nim"]
 
 
 @pytest.fixture(autouse=True)

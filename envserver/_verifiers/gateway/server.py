@@ -99,10 +99,9 @@ class Gateway:
         async with contextlib.aclosing(rollouts):
             output = await anext(rollouts)
         traces = []
-        if output.reward is not None:  # a trace with no rewards reads as a reward of 0, so a failure has no trace
-            delta = trace.delta(output, task, run.model, run.sampling)
+        for delta in trace.deltas(output, task, run.model, run.sampling):
             self._send(caller, b"delta", delta)
-            traces = [{"id": delta["trace"], "nodes": len(delta["nodes"]), "calls": len(delta["calls"])}]
+            traces.append({"id": delta["trace"], "nodes": len(delta["nodes"]), "calls": len(delta["calls"])})
         return {"head": trace.head(output, task), "traces": traces}
 
     def _reply(self, caller: Caller, task: asyncio.Task[Record | None]) -> None:

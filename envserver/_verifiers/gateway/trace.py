@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from envserver.protocol.output import Branch, Message, RolloutOutput, RoutedExperts, Timing, Turn
+from envserver.protocol.output import POLICY, Branch, Message, RolloutOutput, RoutedExperts, Timing, Turn
 
 Record = dict[str, Any]
 
@@ -13,8 +13,16 @@ def head(output: RolloutOutput, task: Record) -> Record:
     return {"env": {"id": output.task}, "task": task, "ok": output.reward is not None, "errors": errors}
 
 
-def delta(output: RolloutOutput, task: Record, model: str, sampling: Record) -> Record:
-    """Returns the whole `verifiers` trace of a scored rollout."""
+def deltas(output: RolloutOutput, task: Record, model: str, sampling: Record) -> list[Record]:
+    """Returns a `verifiers` trace for each trained agent that moved. An unscored one would read as a 0."""
+    moved = {turn.agent for turn in output.trajectory} or output.rewards
+    return [delta(output, task, model, sampling, agent) for agent in output.rewards if agent in moved]
+
+
+def delta(output: RolloutOutput, task: Record, model: str, sampling: Record, agent: str = POLICY) -> Record:
+    """Returns one agent's whole `verifiers` trace."""
+    trace_id = output.rollout_id if agent == POLICY else f"{output.rollout_id}/{agent}"
+    named = {} if agent == POLICY else {"name": agent.partition("#")[0]}
     tools = [tool.get("function", tool) for tool in output.oai_tools or ()]
     tools = [{name: value for name, value in tool.items() if value is not None} for tool in tools]
     graph = _Graph(output, tools)
@@ -27,16 +35,17 @@ def delta(output: RolloutOutput, task: Record, model: str, sampling: Record) -> 
             "usage": turn.usage,
         }
         for turn in output.trajectory
+        if turn.agent == agent
     ]
     return {
-        "trace": output.rollout_id,
-        "open": {"version": 1, "id": output.rollout_id, "task": task},
+        "trace": trace_id,
+        "open": {"version": 1, "id": trace_id, "task": task},
         "nodes": graph.nodes,
         "calls": calls,
         "set": {
-            "agent": {"config": {"model": model, "sampling": sampling}},
+            "agent": {"config": {"model": model, "sampling": sampling}} | named,
             "tools": tools,
-            "rewards": {"reward": {"score": output.reward}},
+            "rewards": {"reward": {"score": output.rewards[agent]}},
             "metrics": output.metrics,
             "info": output.info,
             "is_completed": True,

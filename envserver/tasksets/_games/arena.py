@@ -23,8 +23,10 @@ except ModuleNotFoundError:
 
 _REFUSED = {
     "Bandit": "it cannot be won, and pays more for a worse choice",
+    "Debate": "it calls a paid model of its own",
     "FifteenPuzzle": "it crashes when it is won",
     "GuessWho": "it calls a paid model of its own",
+    "ScenarioPlanning": "it calls a paid model of its own",
     "TwentyQuestions": "it calls a paid model of its own",
 }
 _TOP_SCORES = {"KlondikeEnv": 52, "SetEnv": 20}
@@ -43,19 +45,27 @@ class _OwnRandom:
 class Game:
     """Runs one play of one TextArena game."""
 
-    def __init__(self, build: Callable[[], Any], seed: int) -> None:
+    def __init__(self, build: Callable[[], Any], seed: int, players: int = 1) -> None:
         self._random = random.Random(seed)
         with self._own_random():
             self._env = build()
-            self._env.reset(num_players=1, seed=seed)
+            self._env.reset(num_players=players, seed=seed)
 
     def news(self) -> str:
         """Return what the game has said since the last call."""
-        said = [(text, kind) for _, text, kind in self._env.get_observation()[1] if isinstance(text, str)]
-        kinds = textarena.ObservationType
+        return self.turn()[1]
+
+    def turn(self) -> tuple[int, str]:
+        """Return the player to move, and what the game and the other player have told it since its last move."""
+        (player, observed), kinds = self._env.get_observation(), textarena.ObservationType
+        said = [
+            (f"Player {sender}: {text}" if kind is kinds.PLAYER_ACTION else text, kind)
+            for sender, text, kind in observed
+            if isinstance(text, str) and not (kind is kinds.PLAYER_ACTION and sender == player)
+        ]
         boards = [text for text, kind in said if kind is kinds.GAME_BOARD]
-        texts = [text for text, kind in said if kind not in (kinds.GAME_BOARD, kinds.PLAYER_ACTION)]
-        return "\n\n".join(text.strip("\n") for text in texts + boards[-1:])
+        texts = [text for text, kind in said if kind is not kinds.GAME_BOARD]
+        return player, "\n\n".join(text.strip("\n") for text in texts + boards[-1:])
 
     def play(self, move: str) -> bool:
         """Make a move, and return True if it ended the game."""
@@ -68,6 +78,11 @@ class Game:
         share = 0 if players[0]["invalid_move"] else scores[0] / _TOP_SCORES.get(type(self._env).__name__, 1)
         return min(max(share, 0), 1), str(players[0].get("reason"))
 
+    def scores(self) -> tuple[tuple[float, float], str]:
+        """Return both players' scores in a two-player game, and the reason."""
+        scores, players = self._env.close()
+        return (float(scores[0]), float(scores[1])), str(players[0].get("reason"))
+
     @contextmanager
     def _own_random(self) -> Iterator[None]:
         token = _generator.set(self._random)
@@ -78,7 +93,7 @@ class Game:
 
 
 @cache
-def registered(name: str) -> Callable[[], Any]:
+def registered(name: str, players: int = 1) -> Callable[[], Any]:
     """Builds the game with this id. Its wrappers are left off: they repeat the whole history in every message."""
     if name not in ENV_REGISTRY:
         close = get_close_matches(name, ENV_REGISTRY, n=1, cutoff=0.4) or ["GuessTheNumber-v0"]
@@ -88,8 +103,9 @@ def registered(name: str) -> Callable[[], Any]:
         raise ConfigError(f"--taskset.game: {name} is not offered, because {reason}")
     module, _, class_name = spec.entry_point.partition(":")
     source = resources.files("textarena").joinpath(module.partition(".")[2].replace(".", "/") + ".py")
-    if not source.is_file() or b"SinglePlayerState" not in source.read_bytes():
-        raise ConfigError(f"--taskset.game: {name} is not a single-player game")
+    state, kind = (b"SinglePlayerState", "single-player") if players == 1 else (b"TwoPlayerState", "two-player")
+    if not source.is_file() or state not in source.read_bytes():
+        raise ConfigError(f"--taskset.game: {name} is not a {kind} game")
     with _loading(name):
         build = partial(getattr(import_module(module), class_name), **spec.kwargs)
         first = build()

@@ -21,6 +21,7 @@ def _reply(body):
 @pytest.fixture(scope="package")
 def running():
     tasksets = ["--tasksets.talks", f"{TALKS}:Talks", "--tasksets.ranked", f"{TALKS}:Ranked"]
+    tasksets += ["--tasksets.duel", Path(__file__).parents[3] / "examples/solver_verifier.py"]
     with StandIn(_reply) as engine, Serve(*tasksets, "--inference-url", engine.url) as server:
         yield engine, server
 

@@ -116,3 +116,10 @@ def test_a_missing_extra_gives_the_command(client, monkeypatch):
     monkeypatch.setitem(sys.modules, "trl", None)
     with pytest.raises(ConfigError, match=r"pip install 'envserver\[trl\]'"):
         TRLAdapter(client)
+
+
+def test_a_taskset_with_several_agents_is_refused(client):
+    adapter = TRLAdapter(client)
+    for use in (lambda: adapter.dataset("duel"), lambda: adapter.rollout(["duel/0"], trainer())):
+        with pytest.raises(EnvServerError, match="gives each of its agents a reward"):
+            use()

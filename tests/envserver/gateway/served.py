@@ -34,4 +34,17 @@ class Grouped(Plays):
         return list(range(len(rollouts)))
 
 
+class BothSides(Harness[HarnessConfig]):
+    async def run(self, episode):
+        for name in ("a", "b"):
+            await episode.agent(name).complete([*episode.messages, {"role": "user", "content": name}])
+
+
+class Duel(Plays):
+    agents, harness = ("a", "b"), f"{__file__}:BothSides"
+
+    async def turns(self, task, rollout):
+        return {"a": 2, "b": -2}
+
+
 WORDS = ("straight", "fork", "broken", "refused", "hang")

@@ -43,7 +43,7 @@ def gateway(server, *flags):
 
 
 def serve(engine, *flags):
-    tasksets = [f"--tasksets.{name.lower()}={HERE / 'served.py'}:{name}" for name in ("Plays", "Grouped")]
+    tasksets = [f"--tasksets.{name.lower()}={HERE / 'served.py'}:{name}" for name in ("Plays", "Grouped", "Duel")]
     return Serve(*tasksets, "--inference-url", engine.url, *flags)
 
 
@@ -102,12 +102,17 @@ def test_the_real_client_gets_exact_tokens_and_errors_and_can_cancel(stack, tmp_
         command = [python, HERE / "their_trainer.py", stack.address, decoy.url]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=peers.environment(tmp_path, tmp_path), **pipes) as trainer:
-            straight, fork, broken, refused = json.loads(trainer.stdout.readline())
+            straight, fork, broken, refused, duel = json.loads(trainer.stdout.readline())
             wait_for(lambda: calls_for(engine, "hang"))
             print(file=trainer.stdin, flush=True)
             wait_for(lambda: engine.aborted > aborted)
         assert trainer.returncode == 0
         assert not decoy.calls
+    moves = [call for call in engine.calls if call.body["messages"][-1]["content"] in ("a", "b")]
+    assert [(trace["agent"], trace["reward"]) for trace in duel["traces"]] == [("a", 1), ("b", -1)]
+    for trace, move in zip(duel["traces"], moves, strict=True):
+        check_tokens(trace, [move], [0])
+        engine.calls.remove(move)
 
     assert all(episode["same_task"] for episode in (straight, fork, broken, refused))
     [trace], calls = straight["traces"], calls_for(engine, "straight")

@@ -18,6 +18,7 @@ def summary(episode, task):
         "traces": [
             {
                 "reward": trace.reward,
+                "agent": trace.agent.name,
                 "has_error": trace.has_error,
                 "turns": trace.num_turns,
                 "output_tokens": trace.num_output_tokens,
@@ -34,7 +35,9 @@ def summary(episode, task):
 
 async def main(address, decoy_url):
     config = taskset_config_type("served-tasks")(id="served-tasks", address=address, served="plays")
-    tasks = list(load_taskset(config))
+    duel = next(iter(load_taskset(config.model_copy(update={"served": "duel"}))))
+    *tasks, endless = load_taskset(config)
+    tasks.append(duel)
     client, endpoint = EnvClient(address), TrainClientConfig(base_url=decoy_url, api_key_var="NO_KEY")
     await client.wait_for_server_startup()
 
@@ -43,8 +46,8 @@ async def main(address, decoy_url):
         sampling = SamplingConfig(temperature=0.7, max_completion_tokens=99, logprobs=True, extra_body=extra)
         return client.run(endpoint, "stand-in", sampling, task.data.model_dump(mode="json"))
 
-    hanging = asyncio.create_task(run(tasks[-1]))
-    episodes = await asyncio.gather(*map(run, tasks[:-1]))
+    hanging = asyncio.create_task(run(endless))
+    episodes = await asyncio.gather(*map(run, tasks))
     for episode in episodes:
         episode.to_record()
     print(json.dumps([summary(*pair) for pair in zip(episodes, tasks, strict=False)]), flush=True)
