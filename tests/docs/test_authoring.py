@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from envserver import ConfigError, Task, Taskset, reward
+from envserver import ConfigError, Sandbox, Task, Taskset, reward
 from tests.docs.manual import ROOT, example
 from tests.docs.reader import complete, evaluate, execute, run, save
+from tests.support.container_tasks import repository_image
+from tests.support.containers import check_rewards
 from tests.support.engine import Say, StandIn
 from tests.support.rollouts import name_of, rollout, worker
 
@@ -189,3 +191,21 @@ async def test_two_agents_get_a_reward_each():
     taskset, words = save("auction.py", example("several-agents.md", "class Auction(")), iter(["a", "longer"])
     with StandIn(lambda body: next(words)) as engine:
         assert (await rollout(taskset, engine.url)).rewards == {"a": 0, "b": 1}
+
+
+@pytest.mark.parametrize(("command", "score"), [("echo 'x = 1' > src/a.py", 1), ("echo 'exit()' > pytest.py", 0)])
+async def test_hidden_tests_run_in_a_fresh_sandbox(command, score):
+
+    class Tested(Task):
+        tests: str = "from src.a import x\ndef test(): assert x == 1\n"
+
+    class Edits(Taskset[Tested]):
+        harness = "bash"
+        runtime = "docker"
+        sandbox = Sandbox(image=repository_image())
+        passes = complete(example("reward-hacking.md", "copy_from(await"))["passes"]
+
+        def load_tasks(self):
+            return [Tested(prompt="Set x.")]
+
+    await check_rewards(Edits, {}, {f"mkdir src; {command}": score})
