@@ -71,7 +71,7 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
         as results are taken, so it may be endless: at most `max_in_flight` rollouts are running or waiting to be
         taken, by default twice what the server can run and at least 1,024. A higher `priority` starts first. A
         rollout with no result `timeout` seconds after it was sent ends as a `DeadlineExceeded` error, and one
-        with tokens more than `max_staleness` policy versions old as `StaleRollout`.
+        with tokens more than `max_staleness` policy versions old as `StaleRollout`. Both keep the turns that they have.
         """
         limits = timeout, max_in_flight, max_staleness
         return self._rollouts(Order(examples, n, taskset, model, sampling, state_columns, priority, *limits, False))
@@ -144,7 +144,7 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
     @abstractmethod
     def _groups(self, order: Order) -> Groups: ...
 
-    def _ask(self, query: type[Query]) -> Future[Any]:
+    def _ask(self, query: Query) -> Future[Any]:
         return self._request(lambda ledger, on_answer: ledger.ask(query, on_answer))
 
     def _set_policy(
@@ -167,7 +167,7 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
                 else:
                     send(ledger, on_answer)
 
-            ledger.ask(wire.GetInfo, on_info)
+            ledger.ask(wire.GetInfo(), on_info)
 
         return self._request(send if model is None else check_and_send)
 
@@ -206,11 +206,11 @@ class Client(_BaseClient[Generator[RolloutOutput, None, None], Generator[list[Ro
 
     def info(self) -> wire.ServerInfo:
         """Returns the tasksets, their sizes, the model and the protocol version. Waits while the server loads."""
-        info: wire.ServerInfo = self._ask(wire.GetInfo).result()
+        info: wire.ServerInfo = self._ask(wire.GetInfo()).result()
         return info
 
     def status(self) -> Status:
-        status: Status = self._ask(wire.GetStatus).result()
+        status: Status = self._ask(wire.GetStatus()).result()
         return status
 
     def pause(self, *, drain: bool = True, model: str | None = None) -> None:
@@ -263,11 +263,11 @@ class AsyncClient(
         await asyncio.to_thread(self._close)
 
     async def info(self) -> wire.ServerInfo:
-        info: wire.ServerInfo = await asyncio.wrap_future(self._ask(wire.GetInfo))
+        info: wire.ServerInfo = await asyncio.wrap_future(self._ask(wire.GetInfo()))
         return info
 
     async def status(self) -> Status:
-        status: Status = await asyncio.wrap_future(self._ask(wire.GetStatus))
+        status: Status = await asyncio.wrap_future(self._ask(wire.GetStatus()))
         return status
 
     async def pause(self, *, drain: bool = True, model: str | None = None) -> None:

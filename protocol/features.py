@@ -9,6 +9,8 @@ OFFERED: tuple[str, ...] = (
     "arrays",
     "code",
     "models",
+    "overdue",
+    "running",
 )
 """What a server of this release can do. It lists them in `ServerInfo.features`."""
 

@@ -10,15 +10,16 @@ from envserver.protocol import messages as wire
 from envserver.protocol.errors import EnvServerError, RequestError
 from envserver.protocol.framing import Letter
 from envserver.protocol.holds import Holds, OnAnswer
-from envserver.protocol.output import RolloutError
 
 Ending = bytes | wire.Failed | EnvServerError
 """A result's payload, a failure that had no worker, or an error to raise."""
 Recipient = Callable[[wire.Run, Ending], None]
-Query = wire.GetInfo | wire.GetStatus
+Query = wire.GetInfo | wire.GetStatus | wire.GetRunning
 
 _RESENT_BYTES = 32 << 20
 """Most bytes sent again per heartbeat. The server counts its room in rollouts, and may refuse these for size."""
+_OVERDUE_WAIT = 3.0
+"""Seconds that the server gets to return the turns of a request that has met its timeout."""
 
 
 @dataclass(slots=True)
@@ -26,6 +27,9 @@ class _Open:
     run: wire.Run
     payload: bytes
     recipient: Recipient
+    awaits_turns: bool = False
+    """Whether, at its deadline, the server is asked for what it has."""
+    is_overdue: bool = False
 
 
 class Ledger:
@@ -36,7 +40,7 @@ class Ledger:
         self.silent_for = 0.0
         self.capacity = 0
         self._open: dict[int, _Open] = {}
-        self._waiters: dict[type[Query], list[OnAnswer]] = {wire.GetInfo: [], wire.GetStatus: []}
+        self._waiters: dict[Query, list[OnAnswer]] = {}
         self._holds = Holds()
         self._deadlines: list[tuple[float, int, float]] = []
         self._outbox: list[Letter[Any]] = []
@@ -61,17 +65,24 @@ class Ledger:
         known = self._holds.version(model), pong.versions.get(model), self._holds.version(None), pong.policy_version
         return next(version for version in known if version is not None)
 
-    def submit(self, run: wire.Run, payload: bytes, recipient: Recipient, timeout: float | None = None) -> None:
+    def submit(
+        self,
+        run: wire.Run,
+        payload: bytes,
+        recipient: Recipient,
+        timeout: float | None = None,
+        awaits_turns: bool = False,
+    ) -> None:
         run.id, run.reads = self._next_id, features.READ
         self._next_id += 1
-        self._open[run.id] = _Open(run, payload, recipient)
+        self._open[run.id] = _Open(run, payload, recipient, awaits_turns)
         self._outbox.append((run, payload))
         if timeout is not None:
             heapq.heappush(self._deadlines, (self._now + timeout, run.id, timeout))
 
-    def ask(self, query: type[Query], on_answer: OnAnswer) -> None:
-        self._waiters[query].append(on_answer)
-        self._outbox.append((query(), b""))
+    def ask(self, query: Query, on_answer: OnAnswer) -> None:
+        self._waiters.setdefault(query, []).append(on_answer)
+        self._outbox.append((query, b""))
 
     def set_policy(
         self, on_answer: OnAnswer, version: int | None, paused: bool | None, drain: bool, model: str | None = None
@@ -86,7 +97,7 @@ class Ledger:
         """Ends everything that is waiting with `error`."""
         for entry in self._withdraw(list(self._open)):
             entry.recipient(entry.run, error)
-        for query in self._waiters:
+        for query in list(self._waiters):
             self._answer(query, error)
         self._holds.abandon(error)
 
@@ -100,16 +111,16 @@ class Ledger:
         self._next_ping = self._now + wire.HEARTBEAT
         pong = self._latest_pong
         self._outbox.append((wire.Ping(list(self._open), self._next_id, pong.epoch, pong.mark, pong.holders), b""))
-        self._outbox += [(query(), b"") for query, waiters in self._waiters.items() if waiters]
+        self._outbox += [(query, b"") for query in self._waiters]
 
     def tick(self, elapsed: float) -> None:
         self._now += elapsed
         waited = min(elapsed, wire.HEARTBEAT)  # a longer gap was this process standing still, not the server
-        waiting = self._open or self._holds.waiting or any(self._waiters.values())
+        waiting = self._open or self._holds.waiting or self._waiters
         self.stalled_for = self.stalled_for + waited if waiting else 0.0
         self.silent_for += waited
         self._expire()
-        if self._now >= self._next_ping or self._waiters[wire.GetInfo]:
+        if self._now >= self._next_ping or wire.GetInfo() in self._waiters:
             self.ping()
 
     def receive(self, message: wire.ToClient, payload: bytes) -> None:
@@ -131,9 +142,11 @@ class Ledger:
             case wire.PolicySet():
                 self._holds.confirm(message)
             case wire.InfoReply(info=info) if info:
-                self._answer(wire.GetInfo, info)
+                self._answer(wire.GetInfo(), info)
             case wire.StatusReply():
-                self._answer(wire.GetStatus, message.status)
+                self._answer(wire.GetStatus(), message.status)
+            case wire.RunningReply():
+                self._answer(wire.GetRunning(message.rollout), message.rollouts)
 
     def _end(self, id_: int, ending: Ending) -> None:
         if entry := self._open.pop(id_, None):  # otherwise a duplicate, or cancelled
@@ -146,13 +159,14 @@ class Ledger:
             self.stalled_for = 0.0
         room = _RESENT_BYTES
         for entry in filter(None, map(self._open.get, pong.missing)):
+            if entry.is_overdue:
+                continue
             self._outbox.append((entry.run, entry.payload))
             if (room := room - len(entry.payload)) <= 0:
                 break
 
-    def _answer(self, query: type[Query], answer: Any) -> None:
-        waiters, self._waiters[query] = self._waiters[query], []
-        for on_answer in waiters:
+    def _answer(self, query: Query, answer: Any) -> None:
+        for on_answer in self._waiters.pop(query, ()):
             on_answer(answer)
 
     def _withdraw(self, ids: list[int]) -> list[_Open]:
@@ -161,10 +175,21 @@ class Ledger:
         return [self._open.pop(id_) for id_ in ids]
 
     def _expire(self) -> None:
+        overdue, answers = [], self.has_heard and self.silent_for < 2 * wire.HEARTBEAT
         while self._deadlines and self._deadlines[0][0] <= self._now:
             _, id_, timeout = heapq.heappop(self._deadlines)
-            for entry in self._withdraw([id_] if id_ in self._open else []):
-                error = RolloutError("DeadlineExceeded", f"no result within {timeout:g} s", "delivery")
-                entry.recipient(entry.run, wire.Failed(id_, 1, error))
+            if (entry := self._open.get(id_)) is None:
+                continue
+            if answers and entry.awaits_turns and not entry.is_overdue:
+                entry.is_overdue = True
+                overdue.append((id_, float(timeout)))
+                heapq.heappush(self._deadlines, (self._now + _OVERDUE_WAIT, id_, timeout))
+                continue
+            silent = "its worker" if answers else "the server"
+            where = f"{silent} did not answer" if entry.is_overdue or not answers else "the server cannot say why"
+            self._withdraw([id_])
+            entry.recipient(entry.run, wire.Failed(id_, 1, wire.deadline_error(timeout, where)))
+        if overdue:
+            self._outbox.append((wire.Cancel([], overdue), b""))
         if len(self._deadlines) > 2 * len(self._open) + 1024:  # long deadlines of finished requests would pile up
             self._deadlines = sorted(deadline for deadline in self._deadlines if deadline[1] in self._open)

@@ -14,7 +14,7 @@ from envserver.protocol.catalog import Catalog, Endpoint, TasksetInfo
 from envserver.protocol.errors import RequestError
 from envserver.protocol.output import RolloutError, RolloutOutput
 from envserver.protocol.policy import Holder, ModelName, PolicyState, Version
-from envserver.protocol.status import Outcome, Status, Vitals
+from envserver.protocol.status import Outcome, RunningRollout, Status, Vitals
 
 VERSION = 1
 DEFAULT_ADDRESS = "tcp://127.0.0.1:5000"
@@ -70,6 +70,10 @@ def run_refusal(info: ServerInfo, run: "Run") -> RequestError | None:
     return None
 
 
+def deadline_error(timeout: float, where: str, stage: str = "delivery") -> RolloutError:
+    return RolloutError("DeadlineExceeded", f"no result within {timeout:g} s; {where}", stage)
+
+
 def size_refusal(payload: bytes) -> RequestError | None:
     if len(payload) <= MAX_REQUEST_BYTES:
         return None
@@ -122,6 +126,8 @@ class Ack(WireMessage):
 
 class Cancel(WireMessage):
     ids: list[_Id]
+    overdue: list[tuple[_Id, float]] = []
+    """Requests that have met their timeout, each with its seconds. They are to end now, with what they have."""
 
 
 class Ping(WireMessage):
@@ -159,12 +165,18 @@ class SetPolicy(WireMessage):
     leaving: bool = False
 
 
-class GetInfo(WireMessage):
+class GetInfo(WireMessage, frozen=True):
     pass
 
 
-class GetStatus(WireMessage):
+class GetStatus(WireMessage, frozen=True):
     pass
+
+
+class GetRunning(WireMessage, frozen=True):
+    """Asks where the running rollouts are, or for one of them with its conversation."""
+
+    rollout: Annotated[str, Meta(max_length=512)] | None = None
 
 
 # The broker to a client
@@ -227,6 +239,13 @@ class StatusReply(WireMessage):
     status: Status
 
 
+class RunningReply(WireMessage):
+    """Answers `GetRunning`, oldest first."""
+
+    rollouts: list[RunningRollout]
+    rollout: str | None = None
+
+
 # A worker to the broker
 
 
@@ -265,6 +284,14 @@ class Finished(WireMessage):
     epoch: _Id
     ticket: _Id
     outcomes: list[Outcome]
+
+
+class Inspected(WireMessage):
+    """Answers `Inspect`."""
+
+    epoch: _Id
+    inquiry: _Id
+    rollouts: list[RunningRollout]
 
 
 # The broker to a worker
@@ -315,11 +342,27 @@ class Abort(WireMessage):
     tickets: list[_Id]
 
 
+class Expire(WireMessage):
+    """Ends an attempt that has met its trainer's timeout. The worker returns the turns that it has."""
+
+    epoch: _Id
+    ticket: _Id
+    timeout: float
+
+
+class Inspect(WireMessage):
+    """Passes a `GetRunning` on."""
+
+    epoch: _Id
+    inquiry: _Id
+    rollout: str | None = None
+
+
 class Stop(WireMessage):
     """The worker has no work left with the broker, and is to exit."""
 
 
-FromClient = Run | Ack | Cancel | Ping | SetPolicy | GetInfo | GetStatus
-ToClient = Result | Failed | Refused | Pong | PolicySet | InfoReply | StatusReply
-FromWorker = Hello | Join | Pulse | Finished
-ToWorker = Welcome | Rejoin | Beat | Assign | Abort | Stop | Refused
+FromClient = Run | Ack | Cancel | Ping | SetPolicy | GetInfo | GetStatus | GetRunning
+ToClient = Result | Failed | Refused | Pong | PolicySet | InfoReply | StatusReply | RunningReply
+FromWorker = Hello | Join | Pulse | Finished | Inspected
+ToWorker = Welcome | Rejoin | Beat | Assign | Abort | Expire | Inspect | Stop | Refused

@@ -41,6 +41,26 @@ class Vitals(Struct):
     leaving: bool = False
     sick_replicas: dict[str, str] = {}
     """What is wrong with each inference replica that the worker avoids, by URL."""
+    stages: dict[str, int] = {}
+    """How many of its rollouts are in each of `STAGES` now."""
+
+
+class RunningRollout(Struct, omit_defaults=True):
+    """Where a rollout is at this moment."""
+
+    id: str
+    taskset: str
+    example_id: int
+    worker: str = ""
+    age: float = 0.0
+    """Seconds since this attempt began."""
+    stage: str = "unknown"
+    """setup, run, finalize, score or teardown; unknown if its worker did not answer."""
+    turns: int = 0
+    """Model calls that it has finished."""
+    waits_for: str = ""
+    so_far: bytes = b""
+    """A result that holds its conversation so far, and no tokens. Only for a rollout that was asked for by its id."""
 
 
 class Problem(Struct, frozen=True):

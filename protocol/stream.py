@@ -167,8 +167,9 @@ class Stream:
             self._connection.post(lambda ledger: self._submit(ledger, requests))
 
     def _submit(self, ledger: Ledger, requests: list[tuple[wire.Run, bytes]]) -> None:
+        awaits_turns = "overdue" in self._info.features
         for run, payload in requests:
-            ledger.submit(run, payload, self._arrive, self._order.timeout)
+            ledger.submit(run, payload, self._arrive, self._order.timeout, awaits_turns)
 
     def _requests(self, position: int, example: Example | Pick) -> list[tuple[wire.Run, bytes]]:
         group, payload = f"{self._name}-{position}", self._payload

@@ -1,11 +1,12 @@
 """A server's status, and who is keeping whom waiting."""
 
+from collections import Counter
 from statistics import fmean
 
 from envserver._broker import problems
 from envserver._broker.state import BrokerState
 from envserver._broker.tally import Tally
-from envserver.protocol.status import Status, Totals, WorkerStatus
+from envserver.protocol.status import STAGES, Status, Totals, WorkerStatus
 
 _BUSY_CPU = 0.8
 _BUSY_LAG = 0.5
@@ -13,7 +14,7 @@ _BUSY_LAG = 0.5
 
 def status(state: BrokerState, tally: Tally) -> Status:
     recent, seconds = tally.recent()
-    bottleneck, diagnosis = _diagnose(state, recent)
+    bottleneck, diagnosis = _diagnose(state, recent, seconds)
     return Status(
         state=phase(state),
         policy=state.policy,
@@ -53,7 +54,7 @@ def workers_are_saturated(state: BrokerState) -> bool:
     )
 
 
-def _diagnose(state: BrokerState, recent: Totals) -> tuple[str, str]:
+def _diagnose(state: BrokerState, recent: Totals, seconds: float) -> tuple[str, str]:
     if not state.workers:
         return "environment", "no worker is ready"
     if any(worker.vitals.paused for worker in state.workers.values()):
@@ -73,7 +74,11 @@ def _diagnose(state: BrokerState, recent: Totals) -> tuple[str, str]:
     if workers_are_saturated(state):
         return "environment", "the workers' event loops are saturated; add workers"
     total = sum(recent.seconds.values())
-    if total <= 0:  # nothing has finished lately, so go by what the rollouts are doing now
+    now = sum((Counter(worker.vitals.stages) for worker in state.workers.values()), Counter[str]())
+    if now and total <= state.running * seconds / 2:  # finished rollouts say little of where the time is going
+        places = ", ".join(f"{now[stage]} in {stage}" for stage in STAGES if now[stage])
+        return "inference" if 2 * now["model"] >= now.total() else "environment", f"running rollouts: {places}"
+    if total <= 0:  # they have begun since the workers' last heartbeats
         waiting = sum(worker.vitals.model_calls for worker in state.workers.values())
         cause = "inference" if 2 * waiting >= state.running else "environment"
         return cause, f"{waiting} model calls are open for {state.running} running rollouts"

@@ -7,6 +7,7 @@ always relative, so a taskset that fails on every worker makes none of them sick
 from collections.abc import Collection
 
 from envserver._broker.state import BrokerState, Job, Record, Worker
+from envserver._broker.tally import ASKED_FOR
 from envserver.protocol.status import Outcome
 
 _AILING = 2
@@ -19,7 +20,7 @@ _RERUN_WAIT = 2.0
 """Seconds, for each failure so far, before a job goes back to a worker on which it has failed."""
 _HOST_ERROR = "HostError"
 _NOT_THE_WORKERS = frozenset(
-    {"InvalidRequest", "InvalidTask", "StaleRollout", "ResultTooLarge", "InferenceError", "TokenError"}
+    {"InvalidRequest", "InvalidTask", "ResultTooLarge", "InferenceError", "TokenError", *ASKED_FOR}
 )
 """Errors that any worker would have given."""
 
@@ -65,7 +66,7 @@ def rerun(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome],
     """
     host_failed = any(outcome.error == _HOST_ERROR for outcome in outcomes)
     failed_early = any(outcome.early and outcome.error not in _NOT_THE_WORKERS for outcome in outcomes)
-    if not (host_failed or failed_early):
+    if not (host_failed or failed_early) or job.overdue is not None:
         return False
     failed_on = (*job.failed_on, worker.peer)
     # A stop signal to every process also stops the broker. Its clients take what is queued to the next one.

@@ -6,6 +6,7 @@ from envserver._broker import diagnosis, problems
 from envserver._broker.clients import ClientHandler
 from envserver._broker.config import ServeConfig
 from envserver._broker.dispatch import dispatch
+from envserver._broker.inquiries import Inquiries
 from envserver._broker.policy import PolicyHandler
 from envserver._broker.state import BrokerState, Command, Notice, ToClient
 from envserver._broker.tally import Tally
@@ -26,6 +27,7 @@ class Scheduler:
         self._clients = ClientHandler(self.state, config.broker)
         self._workers = WorkerHandler(self.state, self._tally, config)
         self._policy = PolicyHandler(self.state, config.broker.client_lease, bool(config.worker_bind))
+        self._inquiries = Inquiries(self.state)
         self._max_undelivered_bytes = config.broker.max_undelivered_mb << 20
         self._reported: dict[tuple[str, str], Problem] = {}
 
@@ -33,17 +35,24 @@ class Scheduler:
         if isinstance(message, _ABOUT_REQUESTS):
             if isinstance(message, wire.Ping) and message.epoch != self.state.epoch:
                 self.await_holders(message.holders)
+            elif isinstance(message, wire.Cancel):
+                for id_, timeout in message.overdue:
+                    self._workers.expire(peer, id_, timeout)
             self._clients.receive(peer, message, payload)
         elif isinstance(message, wire.GetInfo):
             self.state.commands.append(ToClient(peer, wire.InfoReply(self.state.info)))
         elif isinstance(message, wire.GetStatus):
             self.state.commands.append(ToClient(peer, wire.StatusReply(self.status())))
+        elif isinstance(message, wire.GetRunning):
+            self._inquiries.ask(peer, message.rollout)
         else:
             self._policy.receive(peer, message)
 
     def from_worker(self, peer: bytes, message: wire.FromWorker, payload: bytes = b"") -> None:
         if isinstance(message, wire.Join):
             self.await_holders(message.holders)
+        elif isinstance(message, wire.Inspected):
+            self._inquiries.receive(peer, message)
         self._workers.receive(peer, message, payload)
 
     def await_holders(self, holders: list[Holder]) -> None:
@@ -63,6 +72,7 @@ class Scheduler:
         self._clients.tick(elapsed)
         self._policy.tick(elapsed)
         self._workers.tick(elapsed)
+        self._inquiries.tick()
         self._report_problems()
 
     def _report_problems(self) -> None:

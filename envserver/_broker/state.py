@@ -125,6 +125,7 @@ class Job:
     attempts: int = 0
     worker: Worker | None = None
     ticket: int = 0
+    started_at: float = 0.0
     ending: ToClient | None = None
     """Its result or failure, kept until the client acknowledges it."""
     sent_at: int = 0
@@ -141,6 +142,8 @@ class Job:
     """The value of `BrokerState.attempts_ended` at the last of those."""
     not_before: float = 0.0
     """When it may go back to one of those workers."""
+    overdue: float | None = None
+    """Its trainer's timeout, once that has passed. It then never runs again."""
 
     @property
     def lane_key(self) -> LaneKey:
@@ -219,7 +222,7 @@ class BrokerState:
         self._dequeue(job)
         self.last_ticket += 1
         job.attempts += 1
-        job.worker, job.ticket = worker, self.last_ticket
+        job.worker, job.ticket, job.started_at = worker, self.last_ticket, self.now
         worker.jobs[job.ticket] = job
         self._count_running(job, worker, job.run.n)
         job.client.last_served = job.ticket
@@ -240,7 +243,7 @@ class BrokerState:
         self._enqueue(job)
 
     def finish(self, job: Job, message: wire.Result | wire.Failed, payload: bytes = b"") -> None:
-        self._stop(job)
+        self._stop(job) if job.worker else self._dequeue(job)
         job.ending = ToClient(job.client.peer, message, payload)
         job.client.result_bytes += len(payload)
         self.undelivered += job.run.n

@@ -4,6 +4,8 @@ from collections import Counter, deque
 
 from envserver.protocol.status import STAGES, Outcome, Totals
 
+ASKED_FOR = ("StaleRollout", "DeadlineExceeded")
+"""Errors that come from a trainer's own limits, and show no fault."""
 _RECENT_TICKS = 30
 _WINDOW = 100
 _CLUSTER_ERRORS, _CLUSTER_SHARE = 5, 0.1
@@ -21,8 +23,7 @@ class ErrorWindow:
         self._is_clustered = False
 
     def add(self, outcome: Outcome, now: float) -> None:
-        # The trainer has asked for stale rollouts to be refused.
-        error = None if outcome.error == "StaleRollout" else outcome.error or outcome.floored
+        error = None if outcome.error in ASKED_FOR else outcome.error or outcome.floored
         self._errors.append(error)
         if error:
             self._messages[error], self._last_error_at = outcome.message, now

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from envserver._broker import health
 from envserver._broker.config import ServeConfig
-from envserver._broker.state import BrokerState, Ended, Evict, Job, ToWorker, Worker
+from envserver._broker.state import BrokerState, Ended, Evict, Job, ToClient, ToWorker, Worker
 from envserver._broker.tally import Tally
 from envserver.protocol import features
 from envserver.protocol import messages as wire
@@ -42,6 +42,21 @@ class WorkerHandler:
             elif isinstance(message, wire.Pulse):
                 self._reconcile(worker, message)
 
+    def expire(self, peer: bytes, id_: int, timeout: float) -> None:
+        """Ends a request that has met its trainer's timeout. If it is running, its worker returns what it has."""
+        state = self._state
+        job = client.jobs.get(id_) if (client := state.clients.get(peer)) else None
+        if job is None:
+            error = wire.deadline_error(timeout, "it was waiting for the server to admit it")
+            state.commands.append(ToClient(peer, wire.Failed(id_, 1, error)))
+        elif job.ending:
+            state.deliver(job)
+        elif job.worker:
+            job.overdue = timeout
+            self._send(job.worker.peer, wire.Expire(state.epoch, job.ticket, timeout))
+        else:
+            self._fail(job, wire.deadline_error(timeout, "it was queued, waiting for a worker"))
+
     def unreachable(self, peer: bytes) -> None:
         if (worker := self._state.workers.get(peer)) and worker.unreachable_for is None:
             worker.unreachable_for = 0.0
@@ -73,12 +88,21 @@ class WorkerHandler:
             job.lone_deaths += len(jobs) == 1
             if job.lone_deaths >= self._config.broker.poison_limit:
                 message = f"{job.lone_deaths} workers died running this request alone; the last because {reason}"
-                failed = wire.Failed(job.run.id, job.attempts, RolloutError("WorkerLost", message, "delivery"))
-                self._end(job, failed, b"", [Outcome(error="WorkerLost", message=message)] * job.run.n)
+                self._fail(job, RolloutError("WorkerLost", message, "delivery"))
                 continue
             if job.deaths >= 2:  # once is usually chance
                 job.max_peers = max(1, len(jobs) // _PEER_DIVISOR)
-            state.requeue(job)
+            self._requeue(job)
+
+    def _requeue(self, job: Job) -> None:
+        if job.overdue is None:
+            self._state.requeue(job)
+        else:
+            self._fail(job, wire.deadline_error(job.overdue, "its worker lost it"))
+
+    def _fail(self, job: Job, error: RolloutError) -> None:
+        outcomes = [Outcome(error=error.type, message=error.message)] * job.run.n
+        self._end(job, wire.Failed(job.run.id, max(1, job.attempts), error), b"", outcomes)
 
     def _evict(self, worker: Worker, reason: str) -> None:
         self.lose(worker.peer, reason)
@@ -125,7 +149,7 @@ class WorkerHandler:
         worker.generating = pulse.generating
         for ticket, job in reversed(list(worker.jobs.items())):
             if ticket <= pulse.seen and ticket not in holding:
-                state.requeue(job)
+                self._requeue(job)
         if unwanted := sorted(holding - worker.jobs.keys()):
             self._send(worker.peer, wire.Abort(state.epoch, unwanted))
         if worker.vitals.leaving and not worker.jobs:

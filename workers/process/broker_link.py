@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import signal
+from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -24,7 +26,7 @@ from envserver.workers.process.gc_timer import GcTimer
 from envserver.workers.process.parent_link import ParentLink, exit_unless_called_again
 from envserver.workers.process.vitals import VitalsMeter
 from envserver.workers.running.environment import Environment
-from envserver.workers.running.lifecycle import Job, run_job
+from envserver.workers.running.lifecycle import Job, RolloutRun, run_job
 from envserver.workers.running.outputs import SELF_CANCELLED, as_error, encode_outputs
 from envserver.workers.running.services import Services
 from envserver.workers.runtimes import host_health
@@ -37,6 +39,12 @@ _LONELY_BEATS = 5
 """A worker that is leaving, and holds nothing, waits this many heartbeats for the broker's `Stop`, and then goes."""
 
 _spec_decoder = msgspec.msgpack.Decoder(RunSpec)
+
+
+class _Attempt(NamedTuple):
+    assign: wire.Assign
+    task: asyncio.Task[None]
+    members: list[RolloutRun]
 
 
 class BrokerLink:
@@ -53,7 +61,7 @@ class BrokerLink:
         self._gc_timer = GcTimer()
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
-        self._jobs: dict[int, asyncio.Task[None]] = {}
+        self._jobs: dict[int, _Attempt] = {}
         self._cancelled: set[asyncio.Task[None]] = set()
         self._epoch = 0
         self._seen = 0
@@ -85,9 +93,15 @@ class BrokerLink:
         match message:
             case wire.Assign() if message.epoch == self._epoch and message.ticket not in self._jobs:
                 self._obey(message)
-                self._jobs[message.ticket] = self._loop.create_task(self._work(message, payload))
+                members: list[RolloutRun] = []
+                task = self._loop.create_task(self._work(message, payload, members))
+                self._jobs[message.ticket] = _Attempt(message, task, members)
             case wire.Abort() if message.epoch == self._epoch:
                 self._abort(message.tickets)
+            case wire.Expire() if message.epoch == self._epoch and message.ticket in self._jobs:
+                self._expire(self._jobs[message.ticket], message.timeout)
+            case wire.Inspect() if message.epoch == self._epoch:
+                self._inspect(message)
             case wire.Beat() if message.epoch == self._epoch:
                 self._seen, self._holders = message.last_ticket, message.holders
                 self._obey(message)
@@ -119,29 +133,63 @@ class BrokerLink:
         catalog = Catalog(tasksets, self._services.inference.endpoint, code)
         self._dialer.send(wire.Join(epoch, self._options.concurrency, catalog, self._config_digest, self._holders))
 
-    async def _work(self, assign: wire.Assign, payload: bytes) -> None:
+    async def _work(self, assign: wire.Assign, payload: bytes, members: list[RolloutRun]) -> None:
         run = assign.run
         try:
             with user_code.Blame(InternalError, "envserver"):
-                outputs = await self._outputs(assign, payload)
+                outputs = await self._outputs(assign, payload, members)
                 result = encode_outputs(outputs)
         except RolloutFault as fault:
             log.exception("a request failed inside envserver")
             outputs = run.failed_outputs(assign.attempt, as_error(fault, "delivery"))
             result = encode_outputs(outputs)
         except asyncio.CancelledError:
-            if self._jobs.get(assign.ticket) is not asyncio.current_task():
+            if not self._is_wanted(assign):
                 raise
             outputs = run.failed_outputs(assign.attempt, as_error(SELF_CANCELLED, "run"))
             result = encode_outputs(outputs)
-        if self._jobs.get(assign.ticket) is asyncio.current_task():  # it was not aborted meanwhile
+        if self._is_wanted(assign):
             del self._jobs[assign.ticket]
             self._has_served = True
             if any(output.errors for output in outputs):
                 self._gc_timer.soon()
             self._dialer.send(wire.Finished(assign.epoch, assign.ticket, [_outcome(out) for out in outputs]), result)
 
-    async def _outputs(self, assign: wire.Assign, payload: bytes) -> list[RolloutOutput]:
+    def _is_wanted(self, assign: wire.Assign) -> bool:
+        attempt = self._jobs.get(assign.ticket)
+        return attempt is not None and attempt.assign is assign
+
+    def _expire(self, attempt: _Attempt, timeout: float) -> None:
+        """Returns the turns so far at once, and then cancels the rollouts, whose teardowns may take long."""
+        assign, outputs = attempt.assign, []
+        for member in attempt.members:
+            place, output = member.whereabouts(), member.so_far()
+            where = f"it was in {place.stage}, with {place.turns} turns, waiting for {place.waits_for}"
+            stage = "score" if place.stage == "teardown" else place.stage
+            output.errors = [wire.deadline_error(timeout, where, stage)]
+            output.code = self._environments[output.task].code
+            outputs.append(output)
+        outputs = outputs or assign.run.failed_outputs(
+            assign.attempt, wire.deadline_error(timeout, "it had just begun")
+        )
+        result = encode_outputs(outputs)
+        self._abort([assign.ticket])
+        self._dialer.send(wire.Finished(assign.epoch, assign.ticket, [_outcome(out) for out in outputs]), result)
+
+    def _inspect(self, inspect: wire.Inspect) -> None:
+        found = []
+        for member in self._members():
+            place = member.whereabouts()
+            if place.id == inspect.rollout:
+                place.so_far = encode_outputs([msgspec.structs.replace(member.so_far(), branches=[])])
+            if inspect.rollout in (None, place.id):
+                found.append(place)
+        self._dialer.send(wire.Inspected(inspect.epoch, inspect.inquiry, found))
+
+    def _members(self) -> list[RolloutRun]:
+        return [member for attempt in self._jobs.values() for member in attempt.members]
+
+    async def _outputs(self, assign: wire.Assign, payload: bytes, members: list[RolloutRun]) -> list[RolloutOutput]:
         run = assign.run
         try:
             spec = _read_spec(payload) if run.inline else _read_shared_spec(payload)
@@ -150,14 +198,15 @@ class BrokerLink:
         except RequestError as error:
             return run.failed_outputs(assign.attempt, RolloutError("InvalidRequest", error.message, "request"))
         environment = self._environments[run.taskset]
-        outputs = await run_job(Job(run, spec, assign.attempt, environment, self._services))
+        outputs = await run_job(Job(run, spec, assign.attempt, environment, self._services), members)
         for output in outputs:
             output.code = environment.code
         return outputs
 
     def _abort(self, tickets: list[int]) -> None:
         for ticket in tickets:
-            if task := self._jobs.pop(ticket, None):
+            if attempt := self._jobs.pop(ticket, None):
+                task = attempt.task
                 task.cancel()
                 self._gc_timer.soon()
                 self._cancelled.add(task)  # it may have a sandbox to destroy
@@ -182,6 +231,7 @@ class BrokerLink:
             self._leave("a thread of a taskset's code cannot be stopped")
         vitals.model_calls, vitals.leaving = sum(calls.values()), self._leaving
         vitals.paused = self._services.inference.replicas.holding
+        vitals.stages = dict(Counter(member.time_goes_to for member in self._members()))
         vitals.sick_replicas = self._services.inference.replicas.sick()
         self._dialer.send(
             wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, self._gates.revision, list(calls))

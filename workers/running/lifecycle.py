@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from envserver.protocol.messages import Run
 from envserver.protocol.output import Prefix, RolloutError, RolloutOutput, Timing, set_rewards
 from envserver.protocol.request import RunSpec
+from envserver.protocol.status import RunningRollout
 from envserver.workers.authoring.rollout import Record, record_of
 from envserver.workers.authoring.taskset import Task
 from envserver.workers.errors import HarnessError, InternalError, RolloutFault
@@ -26,6 +27,8 @@ from envserver.workers.serializable import to_serializable
 from envserver.workers.session.replay import Replay, check_prefix
 from envserver.workers.session.session import CallSettings
 from envserver.workers.user_code import Blame
+
+_GROUP = "its group's rollouts and rewards"
 
 
 @dataclass(slots=True)
@@ -43,8 +46,11 @@ class Job:
     """One for each rollout, in place of the request's, which is the same for all."""
 
 
-async def run_job(job: Job) -> list[RolloutOutput]:
-    """Run a request's rollouts, and return one output for each, whatever happens short of cancellation."""
+async def run_job(job: Job, members: "list[RolloutRun] | None" = None) -> list[RolloutOutput]:
+    """Run a request's rollouts, and return one output for each, whatever happens short of cancellation.
+
+    The rollouts are put in `members`, for a caller that looks at them meanwhile.
+    """
     outputs = job.run.blank_outputs(job.attempt)
     try:
         job.environment.check_columns(job.spec.state_columns)
@@ -57,7 +63,8 @@ async def run_job(job: Job) -> list[RolloutOutput]:
         for output in outputs:
             output.errors = [as_error(fault, "request")]
         return outputs
-    members = [RolloutRun(job, task, index, output) for index, output in enumerate(outputs)]
+    members = [] if members is None else members
+    members += [RolloutRun(job, task, index, output) for index, output in enumerate(outputs)]
     if len(members) == 1:
         await members[0].play()
     else:
@@ -94,6 +101,7 @@ class RolloutRun:
     resources: RolloutResources
     timing: Timing
     floored: RolloutError | None = None
+    _stage_began = 0.0
 
     def __init__(self, job: Job, task: Task, index: int, output: RolloutOutput) -> None:
         self.score: Score | None = None
@@ -106,6 +114,8 @@ class RolloutRun:
         self._began = time.perf_counter()
         self._tries = 0
         self._stage = "setup"
+        self._between: str | None = "its start"
+        """What it waits for while no try is running."""
         sampling = job.spec.sampling
         if sampling.seed is not None:  # one seed for all would make a group of identical rollouts
             sampling = replace(sampling, seed=sampling.seed + job.run.first + index)
@@ -116,10 +126,53 @@ class RolloutRun:
         try:
             self.score = await self._job.services.config.retries.rollout.run(self._try)
         except RolloutFault:
+            self._between = _GROUP
             return
         self.errors.clear()  # earlier tries show in `attempt`
         if teacher := self._job.spec.sampling.teacher:
+            self._between = f"the teacher {teacher}"
             await self._ask_teacher(teacher)
+        self._between = _GROUP
+
+    @property
+    def time_goes_to(self) -> str:
+        """Which of the status's `STAGES` it is in."""
+        if self._stage != "run":
+            return self._stage
+        return "model" if any(each.is_waiting for each in self.resources.agents.sessions.values()) else "harness"
+
+    def whereabouts(self) -> RunningRollout:
+        output, age = self._output, time.perf_counter() - self._began
+        found = RunningRollout(output.rollout_id, output.task, output.example_id, age=age, stage=self._stage)
+        if self._between:
+            found.waits_for = self._between
+        else:
+            resources = self.resources
+            waits = [*self._job.environment.rubric.running(resources.rollout), *resources.waits_for()]
+            found.stage = "teardown" if resources.is_closing else self._stage
+            found.waits_for = " and ".join(waits) or ("the harness" if found.stage == "run" else "its sandbox")
+        found.turns = self.resources.rollout.turns if self._tries else 0
+        return found
+
+    def so_far(self) -> RolloutOutput:
+        """Return an output with the turns until now and no reward. The rollout is left as it is.
+
+        It shares the rollout's messages and tokens, so it must be encoded before the rollout goes on.
+        """
+        output = replace(self._output)
+        if self._tries:
+            resources = self.resources
+            output.attempt += self._tries - 1
+            output.timing = replace(self.timing, total=time.perf_counter() - self._began)
+            if self._stage_began:
+                setattr(output.timing, self._stage, time.perf_counter() - self._stage_began)
+            output.timing.model = min(
+                output.timing.run, sum(s.model_seconds for s in resources.agents.sessions.values())
+            )
+            turns = [replace(turn) for turn, _ in record_of(resources.rollout).turns]
+            write_traces(output, resources.agents.traces.values(), turns)
+            output.logprobs_mode = self._job.services.inference.endpoint.logprobs_mode if output.branches else ""
+        return output
 
     async def _ask_teacher(self, name: str) -> None:
         agents, began = self.resources.agents, time.perf_counter()
@@ -170,6 +223,7 @@ class RolloutRun:
     async def _try(self) -> Score:
         job = self._job
         self._tries += 1
+        self._between = None
         self.timing = Timing(time.time())
         self.resources = resources = RolloutResources(
             self._output.rollout_id, self._task, job.environment, job.services
@@ -186,6 +240,7 @@ class RolloutRun:
                     await resources.close()
         except RolloutFault as fault:
             self.errors.append(as_error(fault, self._stage))
+            self._between = "another try"
             raise
 
     async def _score_or_blame(self) -> Score:
@@ -219,10 +274,11 @@ class RolloutRun:
 
     async def _timed(self, stage: str, work: Awaitable[Any]) -> Any:
         self._stage = stage
-        began = time.perf_counter()
+        self._stage_began = began = time.perf_counter()
         try:
             return await work
         finally:
+            self._stage_began = 0.0
             setattr(self.timing, stage, time.perf_counter() - began)
 
     async def _run(self) -> None:

@@ -31,8 +31,8 @@ def write_traces(output: RolloutOutput, traces: Iterable[Trace], turns: list[Tur
         if offset:
             messages = messages + graph.messages
             parents = parents + [parent if parent == ROOT else parent + offset for parent in graph.parents]
-            for turn in trace.turns:
-                turn.message += offset
+            for turn in turns:
+                turn.message += offset if turn.agent == trace.agent else 0
         else:
             messages, parents, prompt_length = graph.messages, graph.parents, trace.prompt_length
         output.branches = trace.branches

@@ -3,14 +3,14 @@
 import asyncio
 import copy
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import structlog
 
-from envserver.protocol.output import Message
+from envserver.protocol.output import POLICY, Message
 from envserver.workers import user_code
 from envserver.workers.authoring.rollout import Answer, Rollout, disown
 from envserver.workers.authoring.state import StateGuard
@@ -46,6 +46,7 @@ class RolloutResources:
     _user_opening: Message | None = None
     _starting_runtime: asyncio.Task[Runtime] | None = None
     _is_closed = False
+    is_closing = False
 
     def __init__(self, rollout_id: str, task: Task, environment: Environment, services: Services) -> None:
         state: Any = environment.taskset.state() if environment.taskset.state else {}
@@ -57,6 +58,7 @@ class RolloutResources:
         self._services = services
         self._accesses: dict[Session, ProxyAccess] = {}
         self._fresh_sandboxes: list[Runtime] = []
+        self._waits: list[str] = []
         self._began = time.monotonic()
         self._closers: list[Callable[[], Awaitable[object]]] = []
 
@@ -106,11 +108,22 @@ class RolloutResources:
 
     async def close(self) -> None:
         """Run the teardowns, latest first, and then destroy the sandbox. Cancelling the caller cuts neither short."""
+        self.is_closing = True
         try:
             if self._closers or self._starting_runtime:  # most rollouts hold nothing
                 await uninterrupted(self._close_all())
         finally:
             self._is_closed = True
+
+    def waits_for(self) -> list[str]:
+        """Name what the rollout is waiting for, apart from its rewards."""
+        waits = [*self._waits, *(f"tool {name}" for name in (self.tools.running if self.tools else ()))]
+        if self._starting_runtime and not (self._starting_runtime.done() or self.is_closing):
+            waits.append("its sandbox to start")
+        for name, session in self.agents.sessions.items():
+            if session.is_waiting:
+                waits.append("the model" if name == POLICY else f"the model, as {name}")
+        return waits
 
     def release_rollout(self) -> None:
         """Break the references back to this object, which would keep its tokens in memory until a collection."""
@@ -141,7 +154,7 @@ class RolloutResources:
         environment, limit = self._environment, TimeLimit.innermost()
         wanted = environment.sandbox_for(self.task, sandbox)
         is_tasks_own = wanted == environment.sandbox_for(self.task)
-        with limit.stopped(), self.outcome.time_limit.stopped():
+        with limit.stopped(), self.outcome.time_limit.stopped(), self._waiting_for("a fresh sandbox to start"):
             runtime = await environment.sandboxes.acquire(self.task, wanted, is_tasks_own, bool(self._starting_runtime))
         try:
             yield runtime
@@ -175,7 +188,7 @@ class RolloutResources:
             return None
         self._user.hear([{"role": "assistant", "content": self.rollout.reply}])
         try:
-            with self.outcome.time_limit.stopped():
+            with self.outcome.time_limit.stopped(), self._waiting_for("the user"):
                 return await self._user.next_message()
         except ContextOverflow:  # the policy's own words filled it, so the rollout is scored
             self.outcome.record_stop("context_length", truncated=True)
@@ -185,7 +198,8 @@ class RolloutResources:
             raise
 
     async def ask(self, name: str, model: SideModel, messages: list[Message]) -> Answer:
-        return await self.agents.ask(name, model, messages)
+        with self._waiting_for(f"the model, as {name}"):
+            return await self.agents.ask(name, model, messages)
 
     def on_close(self, close: Callable[[], Awaitable[object]]) -> None:
         self._closers.append(close)
@@ -196,6 +210,14 @@ class RolloutResources:
                 return stop.name
         return None
 
+    @contextmanager
+    def _waiting_for(self, what: str) -> Iterator[None]:
+        self._waits.append(what)
+        try:
+            yield
+        finally:
+            self._waits.remove(what)
+
     @cached_property
     def _state(self) -> StateGuard:
         return StateGuard(self.rollout)
@@ -204,7 +226,7 @@ class RolloutResources:
     async def _authors_code(self, what: str, timeout: float) -> AsyncIterator[None]:
         """Run a block as one update of the state, in which whatever goes wrong is the taskset's fault."""
         limit = TimeLimit(timeout)
-        with user_code.Blame(TasksetError, what):
+        with user_code.Blame(TasksetError, what), self._waiting_for(f"the method {what}"):
             try:
                 async with self._state.update(), limit:
                     yield

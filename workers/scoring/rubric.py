@@ -54,9 +54,14 @@ class Rubric:
         self._single = marked(taskset, "reward", "metric")
         self._group = marked(taskset, "group_reward")
         self._timeout = timeout
+        self._calls: set[tuple[int, str]] = set()
         self.scores_groups = bool(self._group)
         self.has_rewards = self.scores_groups or any(scorer.mark.role == "reward" for scorer in self._single)
         self.plain_methods = [scorer.method for scorer in self._single + self._group if not scorer.is_async]
+
+    def running(self, rollout: Rollout) -> list[str]:
+        """Name the rewards and metrics that have yet to answer for this rollout."""
+        return [f"{each.mark.role} {each.name}" for each in self._single if (id(rollout), each.name) in self._calls]
 
     async def score(self, task: Task, rollout: Rollout, graders: Graders) -> Score:
         total = Score()
@@ -103,6 +108,7 @@ class Rubric:
 
     async def _call(self, scorer: Marked, task: Task, given: Rollout | list[Rollout], graders: Graders) -> Any:
         timeout = scorer.mark.timeout or self._timeout
+        self._calls.add(call := (id(given), scorer.name))
         try:
             if not scorer.is_async:
                 return await graders.call(scorer.method, task, given, timeout)
@@ -116,6 +122,8 @@ class Rubric:
             if scorer.mark.on_timeout is not None:
                 return _TIMED_OUT
             raise ScoringError(f"{scorer.name} did not finish in {timeout:g} s") from None
+        finally:
+            self._calls.discard(call)
 
     def _weighted(self, scorer: Marked, value: Any, rollout: Rollout) -> Score:
         weight = scorer.mark.weight

@@ -82,6 +82,10 @@ class Session:
     def model(self) -> str:
         return self._settings.model
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._open)
+
     async def complete(
         self,
         messages: list[Message],

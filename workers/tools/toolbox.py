@@ -40,6 +40,11 @@ class Toolbox:
         self._running: set[asyncio.Task[Result]] = set()
         self._closed = False
 
+    @property
+    def running(self) -> list[str]:
+        """The names of the tools that are being called."""
+        return sorted({task.get_name() for task in self._running})
+
     async def call(self, name: str, arguments: dict[str, Any]) -> Result:
         """Call a tool. What the model got wrong is an error result. A fault ends the rollout, whoever catches it."""
         if self._closed:
@@ -47,7 +52,7 @@ class Toolbox:
         if name not in self._entries:
             name = name[:_LONGEST_NAME]
             return Result.error(f"unknown tool {name!r}; {nearest(name, self._entries)}")
-        task = asyncio.create_task(self._run(self._entries[name], arguments))
+        task = asyncio.create_task(self._run(self._entries[name], arguments), name=name)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         try:

@@ -22,6 +22,7 @@ COMMANDS = {
     "check-runtime": ("check_runtime", "Hold a runtime to the rules that all must keep, in real sandboxes."),
     "validate": ("validate", "Check, with no model, that gold answers score full marks and empty ones do not."),
     "status": ("status", "Show what a running server is doing, and what holds it back."),
+    "ps": ("ps", "List the running rollouts and what each waits for, or show one's conversation so far."),
     "list": ("listing", "List the installed tasksets, harnesses and runtimes, or the options of one."),
     "model": ("model", "Serve the embedded model alone, on the CPU, behind vLLM's API."),
     "init": ("init", "Write a small installable package with a new taskset in it."),
