@@ -6,6 +6,7 @@ import pytest
 from envserver import Sandbox, Task, Taskset, TasksetConfig, Toolset, User, group_reward, reward
 from envserver._cli import main
 from envserver.workers.running import tampering
+from tests.docs.manual import example
 from tests.support.rollouts import name_of
 
 
@@ -303,3 +304,23 @@ def test_with_several_agents_it_checks_only_that_rollouts_are_scored(validate):
 
     status, text = validate(Duel, "-n", "1")
     assert status == 0 and "5 of 5 rollouts are scored; with several agents" in text
+
+
+def test_the_manuals_example_of_shortcuts(validate):
+    class Refund(Task):
+        should_refuse: bool
+
+    names = {}
+    exec(example("validating.md", "def shortcuts"), names)
+
+    class Refunds(Echo):
+        shortcuts = names["shortcuts"]
+
+        def load_tasks(self):
+            return [Refund(prompt="Refund me.", answer="Done.", should_refuse=refuse) for refuse in (False, True)]
+
+        async def refund_everything(self, task, player):
+            await player.say("Done.")
+
+    status, text = validate(Refunds)
+    assert status == 0 and "1 of the tasks are exempt" in text and "refund everything: paid on 1 of 1" in text
