@@ -43,7 +43,7 @@ def compare(load: Load, contenders: list[Contender], rounds: int, seconds: float
     entries = [(contender, peers_load if contender is VERIFIERS else load) for contender in contenders]
     others = [alone(*entry, seconds) for entry in entries]
     cpu = dict(zip(contenders, cpu_in_turns(entries, rounds_for(load, rounds), seconds), strict=True))
-    baselines = [baseline for baseline in (FLOOR, RELEASED, VERIFIERS) if baseline in cpu]
+    baselines = [baseline for baseline in (FLOOR, RELEASED, VERIFIERS) if baseline in cpu] or contenders[:1]
     table = Table("", "CPU ms", *(f"to {baseline.name}" for baseline in baselines), *others[0], box=box.MARKDOWN)
     for (contender, own), figures in zip(cpu.items(), others, strict=True):
         ratios = ["" if baseline is contender else with_range(own, cpu[baseline], _ratio) for baseline in baselines]

@@ -83,7 +83,9 @@ def program(name: str, python: str | Path = sys.executable) -> Command:
     return lambda job: [str(python), "-m", f"benchmarks.contenders.{name}", job.to_argument()]
 
 
-def _envserver(name: str, *, plain: bool = False, tokens: bool = False, proxy: bool = False) -> Contender:
+def _envserver(
+    name: str, *, plain: bool = False, tokens: bool = False, proxy: bool = False, record: bool = False
+) -> Contender:
     def serve(job: Job) -> list[str]:
         folder, has_tools = ROOT / "benchmarks" / "contenders", job.workload.turns > 1
         kind = "plain_" if plain else "tools_" if has_tools and not proxy else ""
@@ -99,6 +101,8 @@ def _envserver(name: str, *, plain: bool = False, tokens: bool = False, proxy: b
             }
         if proxy:
             flags |= {"harness": folder / "envserver_harness.py", "harness.has-tools": has_tools}
+        if record:
+            flags |= {"record": "~/recording"}
         return [ENVSERVER_COMMAND, "serve", *(f"--{flag}={value}" for flag, value in flags.items())]
 
     client = program("envserver_client")
@@ -110,6 +114,7 @@ def _envserver(name: str, *, plain: bool = False, tokens: bool = False, proxy: b
 FLOOR = Contender("floor", program("floor_broker"), program("floor_client"))
 ENVSERVER = _envserver("envserver")
 PLAIN = _envserver("envserver-plain", plain=True)
+RECORD = _envserver("envserver-record", record=True)
 TOKENS = _envserver("envserver-tokens", tokens=True)
 PROXY = _envserver("envserver-proxy", proxy=True)
 ALIKE = _envserver("envserver-alike", tokens=True, proxy=True)
@@ -153,5 +158,5 @@ def _released(name: str, today: Contender) -> Contender:
 RELEASED = _released("released", ENVSERVER)
 CONTENDERS = {
     contender.name: contender
-    for contender in (FLOOR, ENVSERVER, RELEASED, PLAIN, TOKENS, PROXY, ALIKE, HOSTED, VERIFIERS)
+    for contender in (FLOOR, ENVSERVER, RELEASED, PLAIN, RECORD, TOKENS, PROXY, ALIKE, HOSTED, VERIFIERS)
 }

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -50,12 +52,19 @@ def chat_rows(rollout: SavedRollout, agent: str | None) -> Iterator[Row]:
 
 
 def write_jsonl(rows: Iterable[Row], path: Path) -> int:
-    """Returns how many rows it wrote."""
-    count = 0
-    with path.open("wb") as file:
+    """Returns how many rows it wrote. The first row with each shape of message goes to the top.
+
+    `datasets` takes a file's types from its first 10 MB, and refuses a tool call that first comes after them.
+    """
+    count, seen = 0, set[frozenset[tuple[str, type]]]()
+    with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as rest:
         for row in rows:
-            file.write(msgspec.json.encode(row) + b"\n")
+            shapes = {frozenset((name, type(value)) for name, value in one.items()) for one in row["messages"]}
+            (rest if shapes <= seen else file).write(msgspec.json.encode(row) + b"\n")
+            seen |= shapes
             count += 1
+        rest.seek(0)
+        shutil.copyfileobj(rest, file)
     return count
 
 

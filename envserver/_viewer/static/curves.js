@@ -30,7 +30,7 @@ export function showCurves(answer) {
   fill(
     $("#table"),
     h("div.lead", curves.map(key), h("span.grow"), h("small", notes)),
-    h("div.plots", { "--others": plots.length - 1 }, plots.map((name) => plot(name, curves.filter((curve) => name in curve.values), width))),
+    h("div.plots", plots.map((name) => plot(name, curves.filter((curve) => name in curve.values), width))),
   );
 }
 

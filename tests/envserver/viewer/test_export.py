@@ -26,7 +26,10 @@ def load(path):
     import datasets
 
     kind = "parquet" if path.suffix == ".parquet" else "json"
-    return datasets.load_dataset(kind, data_files=str(path), split="train", cache_dir=str(path.parent / "cache"))
+    small = {"chunksize": 2**16} if kind == "json" else {}  # as if the file were large
+    return datasets.load_dataset(
+        kind, data_files=str(path), split="train", cache_dir=str(path.parent / "cache"), **small
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +55,9 @@ def tool_run(tmp_path):
 
 @pytest.mark.parametrize("name", ["chats.jsonl", "chats.parquet"])
 def test_datasets_reads_each_call_as_it_was_made(tool_run, tmp_path, name):
-    *_, first, second = rows = load(export(tool_run, tmp_path / name))
+    *_, first, second = rows = sorted(
+        load(export(tool_run, tmp_path / name)), key=lambda row: int(row["rollout_id"][1:])
+    )
     assert (len(rows), rows[0]["messages"][0]) == (1202, {"role": "user", "content": "t5 12"})
     calls = [row["messages"][-1]["tool_calls"][0]["function"]["arguments"] for row in (first, second)]
     assert calls == [{"t6": 7}, {"t8": "9", "t6": ["t9"]}]
@@ -74,7 +79,7 @@ def test_trl_trains_on_it(tool_run, tmp_path, name):
     settings = SFTConfig(str(tmp_path / "out"), max_steps=2, use_cpu=True, bf16=False, report_to=[], save_strategy="no")
     model, rows = AutoModelForCausalLM.from_pretrained(folder), load(export(tool_run, tmp_path / name))
     trainer = SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
-    assert [row["input_ids"] for row in trainer.train_dataset][-3:] == [[3, 3], [4, 3, 3, 6], [4, 3, 3, 8, 6]]
+    assert sorted(row["input_ids"] for row in trainer.train_dataset)[-3:] == [[3, 3], [4, 3, 3, 6], [4, 3, 3, 8, 6]]
     assert trainer.train().training_loss > 0
 
 
