@@ -14,6 +14,7 @@ from envserver._evaluation.saved_run import Recording, now
 from envserver._recording.growing_run import GrowingRun
 from envserver._recording.parcels import Ending, Order, Parcel, Receipt
 from envserver.protocol.messages import ServerInfo
+from envserver.protocol.request import RunSpec
 from envserver.protocol.stream import read_result
 from envserver.workers.errors import ConfigError
 
@@ -101,7 +102,20 @@ class Writer:
 
 
 def _lines(ending: Ending) -> bytes:
-    beside: dict[str, Any] = {} if ending.in_share else {"outside_share": True}
-    with contextlib.suppress(ValueError, TypeError, RecursionError):  # a malformed request's error says so
-        beside["request"] = msgspec.msgpack.decode(ending.request)
-    return b"".join(to_line(output, **beside) for output in read_result(ending.run, ending.result))
+    request, outputs = _request(ending.request), read_result(ending.run, ending.result)
+    task = request.pop("task", None)
+    for output in outputs:
+        output.inline_task = task  # as the client does
+    beside: dict[str, Any] = {"request": request} | ({} if ending.in_share else {"outside_share": True})
+    return b"".join(to_line(output, **beside) for output in outputs)
+
+
+def _request(payload: bytes) -> dict[str, Any]:
+    """Returns what a request set. A prefix is only named, since each of its rollouts holds the replayed turns."""
+    try:
+        spec = msgspec.msgpack.decode(payload, type=RunSpec)
+    except (ValueError, TypeError, RecursionError):  # its rollouts' error says so
+        return {}
+    request = {"model": spec.model, "sampling": spec.sampling, "task": spec.task}
+    prefix = spec.prefix and {"rollout_id": spec.prefix.rollout.rollout_id, "turns": spec.prefix.turns}
+    return {name: value for name, value in (request | {"prefix": prefix}).items() if value is not None}

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct
+from msgspec import Raw
 from numpy.typing import NDArray
 
 from envserver._viewer.column import Column
@@ -48,16 +48,10 @@ Mask = NDArray[np.bool_]
 Numbers = NDArray[np.intp]
 
 
-class SavedRequest(Struct, omit_defaults=True):
-    model: str | None = None
-    sampling: dict[str, Any] = {}
-    task: dict[str, Any] | None = None
-
-
 class SavedRollout(RolloutOutput, kw_only=True):
     branches: list[Raw] = []  # type: ignore[assignment]  # noqa: RUF012
     """Most of a line's bytes, so they are parsed only to be shown."""
-    request: SavedRequest | None = None
+    request: dict[str, Any] | None = None
     outside_share: bool = False
     """Recorded only because it failed."""
 
@@ -71,9 +65,9 @@ class SavedRollout(RolloutOutput, kw_only=True):
     @property
     def task_number(self) -> int:
         """The example's id or, since an inline task's id is only its place in one call, a negative digest of it."""
-        if not self.request or self.request.task is None:
+        if self.inline_task is None:
             return self.example_id
-        fields = msgspec.json.encode(self.request.task, order="sorted")
+        fields = msgspec.json.encode(self.inline_task, order="sorted")
         return -1 - int.from_bytes(hashlib.blake2b(fields, digest_size=6).digest())
 
 

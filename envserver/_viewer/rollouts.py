@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from envserver._viewer.averages import mean_and_error
 from envserver._viewer.conversation import Bubble, as_text, bubbles, threads
-from envserver._viewer.index import Index, Numbers, SavedRequest, SavedRollout, named_rewards
+from envserver._viewer.index import Index, Numbers, SavedRollout, named_rewards
 from envserver.protocol.output import RolloutError, Timing, Transcript, Turn
 
 GROUP_PAGE = 16
@@ -92,7 +92,8 @@ def _detail(rollout: SavedRollout, line: int, reward: float, advantage: float) -
         "attempt": rollout.attempt,
         "policy version": rollout.policy_version,
         "code": rollout.code or None,
-        "request": rollout.request if rollout.request != SavedRequest() else None,
+        "request": rollout.request,
+        "inline task": rollout.inline_task,
         "completed": rollout.is_completed,
         "info": rollout.info or None,
         "state": rollout.state or None,

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import math
 import resource
 import signal
 import urllib.request
+from array import array
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +20,7 @@ from envserver._evaluation.saved_run import METADATA, RESULTS, read_metadata
 from envserver._recording import feed
 from envserver._recording.parcels import Order
 from envserver.protocol import messages as wire
-from envserver.protocol.output import RolloutError
+from envserver.protocol.output import Branch, RolloutError, RoutedExperts, Rows, add_rows, extend_branch
 from tests.e2e.echo import TASKSETS
 from tests.support.engine import Fail, StandIn
 from tests.support.server import Command, Serve, wait_for
@@ -66,7 +68,7 @@ def test_a_recording_is_what_the_trainer_got_through_lost_workers_and_a_restart(
             process.send_signal(signal.SIGTERM)
         assert server.wait() == 0
     assert by_id(load_rollouts(tmp_path)) == by_id(got)
-    assert rows(tmp_path)[-1]["request"]["task"] == {"prompt": "die", "act": "on the loop: exit"}
+    assert rows(tmp_path)[0]["request"] == {"sampling": {"seed": 0}}
     metadata = read_metadata(tmp_path)
     assert (metadata.taskset, bool(metadata.finished), metadata.recording.dropped) == ("echo, ranked", True, {})
     assert "hush" not in (tmp_path / METADATA).read_text()
@@ -74,9 +76,13 @@ def test_a_recording_is_what_the_trainer_got_through_lost_workers_and_a_restart(
     with (tmp_path / RESULTS).open("ab") as results:
         results.write(b'{"rollout_id": "cut')
     with Serve(*flags) as server, Client(server.address) as client:
-        got += client.rollouts([0], taskset="echo")
+        parent = next(one for one in load_rollouts(tmp_path) if one.task == "echo" and one.reward)
+        got += client.rollouts([parent.prefix()])
+        assert (got[-1].reward, got[-1].trajectory[0].replayed) == (parent.reward, True)
         wait_for(lambda: client.status().recording.saved == 1)
     assert by_id(load_rollouts(tmp_path)) == by_id(got)
+    last = json.loads((tmp_path / RESULTS).read_bytes().splitlines()[-1])
+    assert last["request"]["prefix"] == {"rollout_id": parent.rollout_id, "turns": 1}
 
 
 def test_a_share_is_whole_groups_and_every_failure_and_a_bad_disk_costs_no_rollout(engine, tmp_path):
@@ -163,6 +169,15 @@ async def test_a_folder_that_holds_something_else_is_refused_and_left_alone(tmp_
             async with feed.RecorderFeed(Order(str(tmp_path / name), 1, 1, {})):
                 pass
     assert {path.name for path in tmp_path.iterdir()} == {"saved", "file"}
+
+
+def test_a_branchs_further_arrays_come_back_bit_for_bit(tmp_path):
+    branch = Branch(routed_experts=RoutedExperts(bytearray(b"\xff\0"), "|u1", [2, 1, 1]))
+    extend_branch(branch, array("i", [5]).tobytes(), array("i", [6, 7]).tobytes(), array("f", [-0.1, -1e-30]).tobytes())
+    add_rows(branch, Rows("top_logprobs", 0, array("f", [-0.1, -math.inf]).tobytes(), "<f4", [1, 2]), 1)
+    save_rollouts(saved := output(0, reward=1.0, branches=[branch]), tmp_path)
+    (loaded,) = load_rollouts(tmp_path)
+    assert (loaded, loaded.branches[0].arrays["top_logprobs"][1, 1]) == (saved, -math.inf)
 
 
 def test_trainers_save_batches_side_by_side_and_load_them(tmp_path, caplog):

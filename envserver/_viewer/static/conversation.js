@@ -42,7 +42,8 @@ export function ownThreads(rollout) {
 /** A judge's or a simulated user's side of the rollout. Its last reply, the verdict, shows while it is closed. */
 export function untrained(agent) {
   const used = (name) => count(agent.turns.reduce((sum, turn) => sum + turn.usage[name], 0));
-  const usage = `${plural(agent.turns.length, "call")} · ${used("prompt_tokens")} tokens read, ${used("completion_tokens")} sampled`;
+  const calls = plural(agent.turns.length, "call");
+  const usage = `${calls} · ${used("prompt_tokens")} tokens read, ${used("completion_tokens")} sampled`;
   const last = agent.turns.at(-1);
   return h(
     "section.untrained",
@@ -71,17 +72,19 @@ export const answer = (rollout) =>
 export function message(rollout, node) {
   const { role, name, parts } = rollout.messages[node];
   const turn = rollout.turns.find((turn) => turn.message === node);
+  const labels = [turn?.agent, name].filter(Boolean).map((label) => h("code", label));
   return h(
     `article.message.${ROLES.includes(role) ? role : ""}`,
-    h("div.role", h("b", role), turn?.agent && h("code", turn.agent), name && h("code", name), turn && turnFacts(rollout, turn)),
+    h("div.role", h("b", role), labels, turn && turnFacts(rollout, turn)),
     parts.length ? parts.map(part) : h("span.faint", "(empty)"),
   );
 }
 
-function turnFacts(rollout, { finish_reason, usage, branch, start, credit }) {
+function turnFacts(rollout, { finish_reason, usage, branch, start, credit, replayed }) {
   const tokens = plural(usage.completion_tokens, "token");
   return h(
     "span.turn",
+    replayed && h("span.tag", "replayed"),
     Boolean(credit) && h("span.credit", "credit ", advantage(credit)),
     h(finish_reason === "length" ? "span.tag.warn" : "span", finish_reason),
     branch == null

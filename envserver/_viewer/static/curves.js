@@ -64,15 +64,20 @@ function plot(name, curves, width) {
     ];
   const dot = (point) => h("i.dot", { "--x": x(point.version), "--y": y(point.value), "--colour": point.curve.colour });
   const column = (version, at) => {
-    const [from, to] = [versions[at - 1] ?? version, versions[at + 1] ?? version].map((near) => (x(near) + x(version)) / 2);
+    const [from, to] = [at - 1, at + 1].map((near) => (x(versions[near] ?? version) + x(version)) / 2);
     const said = ({ curve, value, error, rollouts }) =>
-      `${nameOf(curve, name)}: ${written(value)}${error ? ` ± ${decimal(error)}` : ""} (${plural(rollouts, "rollout")})`;
-    const label = [`${title()} at version ${version}`, ...points.filter((point) => point.version === version).map(said)].join("\n");
+      `${nameOf(curve, name)}: ${written(value)}${error ? ` ± ${decimal(error)}` : ""}` +
+      ` (${plural(rollouts, "rollout")})`;
+    const here = points.filter((point) => point.version === version);
+    const label = [`${title()} at version ${version}`, ...here.map(said)].join("\n");
     const href = link({ ...filter, view: null, page: null, min_version: version, max_version: version + width - 1 });
     return h("a.column", { href, title: label, ariaLabel: label, tabIndex: -1, "--x": from, "--to": to });
   };
-  const ticks = axis(first, last, name === "reward" ? 8 : 4).filter((tick) => Number.isInteger(tick) && tick >= first && tick <= last);
-  const level = (value) => (written === percent ? percent(value) : (+value.toPrecision(6)).toLocaleString("en", { maximumSignificantDigits: 6 }));
+  const ticks = axis(first, last, name === "reward" ? 8 : 4).filter(
+    (tick) => Number.isInteger(tick) && tick >= first && tick <= last,
+  );
+  const level = (value) =>
+    written === percent ? percent(value) : value.toLocaleString("en", { maximumSignificantDigits: 6 });
   return h(
     `figure.plot.${name}`,
     h("figcaption", title(), name === "reward" && h("small", " by policy version")),

@@ -112,7 +112,10 @@ async function poll() {
   setTimeout(() => enqueue(poll), POLL_MS);
 }
 
-const firstView = () => (run.folders.length > 1 ? "comparison" : run.kind !== "eval" && hasVersions(run) ? "curves" : null);
+function firstView() {
+  if (run.folders.length > 1) return "comparison";
+  return run.kind !== "eval" && hasVersions(run) ? "curves" : null;
+}
 
 /** Opens the next or previous rollout, turning the page if need be. */
 async function step(by) {

@@ -6,7 +6,8 @@ import { cleared, FILTERS, link, route } from "./route.js";
 export function showRun(run) {
   const { figures } = run;
   document.title = `${run.taskset} · envserver`;
-  fill($("#title"), h("h1", run.taskset), h("span.model", run.folders.length > 1 ? run.folders[0] : run.model), progress(run));
+  const which = run.folders.length > 1 ? run.folders[0] : run.model;
+  fill($("#title"), h("h1", run.taskset), h("span.model", which), progress(run));
   fill($("#settings pre"), run.settings);
   fill(
     $("#notices"),
@@ -47,7 +48,9 @@ const control = (name) => $(`#run [name=${name}]`);
 function progress(run) {
   if (run.loading) return h("span.tag.live", `reading, ${percent(run.bytes_read / run.bytes)}`);
   if (!run.finished && run.kind === "recorded") return h("span.tag.live", "recording");
-  if (!run.finished && run.kind === "eval") return h("span.tag.live", `unfinished: ${count(run.figures.rollouts)} of ${count(run.expected)}`);
+  if (!run.finished && run.kind === "eval") {
+    return h("span.tag.live", `unfinished: ${count(run.figures.rollouts)} of ${count(run.expected)}`);
+  }
   return h("span.faint", new Date(run.started).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }));
 }
 

@@ -27,6 +27,7 @@ export async function rolloutPane({ id, tab }) {
 
 function head(rollout) {
   const fact = (name, value) => h("span", h("span.faint", name), " ", value);
+  const reward = ([agent, value]) => fact(agent ? `reward of ${agent}` : "reward", h("strong.number", decimal(value)));
   const named = Object.entries(rollout.rewards);
   const rewards = named.length || rollout.reward === null ? named : [[null, rollout.reward]];
   return h(
@@ -36,7 +37,8 @@ function head(rollout) {
       h("h2", `Rollout #${rollout.line}`),
       h(
         "span.faint",
-        `${rollout.taskset} ${taskName(rollout.task)} · ${plural(rollout.turns.length, "turn")} · ${duration(rollout.timing.total)}`,
+        `${rollout.taskset} ${taskName(rollout.task)} · `,
+        `${plural(rollout.turns.length, "turn")} · ${duration(rollout.timing.total)}`,
       ),
       outcome(rollout, rollout.errors.at(-1)?.type),
       h("span.grow"),
@@ -44,9 +46,7 @@ function head(rollout) {
     ),
     h(
       "div.scores",
-      rewards.length
-        ? rewards.map(([agent, value]) => fact(agent ? `reward of ${agent}` : "reward", h("strong.number", decimal(value))))
-        : h("strong", "Not scored"),
+      rewards.length ? rewards.map(reward) : h("strong", "Not scored"),
       rollout.reward !== null && fact("vs group", advantage(rollout.advantage)),
       Object.entries(rollout.metrics).map(([name, value]) =>
         fact(name, Number.isInteger(value) ? value : decimal(value)),

@@ -13,7 +13,8 @@ const TASK = [
 ];
 const PROMPT = ["Prompt", "text.faint.prompt", (row) => row.prompt];
 
-const chip = (on, changes, ...label) => h(`a.chip.${on ? "on" : ""}`, { href: link({ ...changes, page: null }) }, label);
+const chip = (on, changes, ...label) =>
+  h(`a.chip.${on ? "on" : ""}`, { href: link({ ...changes, page: null }) }, label);
 
 function show(lead, columns, { rows, page, pages }, label) {
   const line = (row) =>
@@ -24,22 +25,25 @@ function show(lead, columns, { rows, page, pages }, label) {
     );
   const head = h("tr", columns.map(([name, classes]) => h(`th.${classes}`, name)));
   const scrolled = $("#table .rows")?.scrollTop ?? 0;
-  const body = h("div.rows", rows.length ? h("table", h("thead", head), h("tbody", rows.map(line))) : empty("No tasks"));
+  const table = h("table", h("thead", head), h("tbody", rows.map(line)));
+  const body = h("div.rows", rows.length ? table : empty("No tasks"));
   const where = pages > 1 ? `, page ${count(page + 1)} of ${count(pages)}` : "";
   fill($("#table"), h("div.lead", lead), body, pager(label + where, page, pages, (page) => link({ page })));
   body.scrollTop = scrolled;
 }
 
 export function showTasks(tasks, run) {
-  if ($("#table input:focus")?.value !== undefined && +$("#table input").value !== tasks.solved_from) return; // half typed
+  const typed = $("#table input:focus");
+  if (typed && +typed.value !== tasks.solved_from) return; // drawing would wipe a half-typed number
   const kind = route().kind ?? "all";
   const offered = Object.keys(KINDS).filter((name) => name !== "jumped" || hasVersions(run));
+  const choice = (name) => chip(name === kind, { kind: name }, KINDS[name], " ", h("small", count(tasks.counts[name])));
   const lead = [
-    h("nav.chips", offered.map((name) => chip(name === kind, { kind: name }, KINDS[name], " ", h("small", count(tasks.counts[name]))))),
+    h("nav.chips", offered.map(choice)),
     h("label", "Solved from", h("input", { name: "solved", type: "number", step: "any", value: tasks.solved_from })),
   ];
-  const jump = (row) =>
-    row.jump && [`${decimal(row.jump.before)} → ${decimal(row.jump.after)} `, h("span.faint", `at version ${row.jump.version}`)];
+  const jump = ({ jump }) =>
+    jump && [`${decimal(jump.before)} → ${decimal(jump.after)} `, h("span.faint", `at version ${jump.version}`)];
   const columns = [
     ...TASK,
     ["Scored", "number", (row) => count(row.scored)],

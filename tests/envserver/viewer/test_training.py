@@ -48,7 +48,7 @@ def test_tasks_with_the_same_id_stay_apart(training, tmp_path):
     assert training.get("run")["figures"]["reward"] == (1 + 0 + 0.5 + 0.5 + 0) / 5
     assert training.get("run", taskset="words")["figures"]["rollouts"] == 9
     assert training.get("group", id=training.ids(taskset="words")[0])["size"] == 2
-    inline = [line(at, {"request": {"task": {"prompt": text}}}, example_id=0) for at, text in enumerate("aab")]
+    inline = [line(at, inline_task={"prompt": text}, example_id=0) for at, text in enumerate("aab")]
     assert figures(indexed(tmp_path, b"".join([*inline, line(3)])), Scope()).tasks == 3
 
 
