@@ -16,7 +16,8 @@ def path_taken(endpoint: Endpoint) -> str:
         ("rollouts", "get no token ids") if endpoint.ids_need_token_in else ("multi-turn rollouts", "may drift")
     )
     if endpoint.why_chat:
-        calls = "calls with tools" if endpoint.token_in == "without tools" else rollouts
+        is_partial = endpoint.token_in == "without tools"
+        calls = f"{rollouts} take token-in, but calls with tools" if is_partial else rollouts
         return f"{calls} take the chat route, and {risk}: {endpoint.why_chat}"
     if endpoint.token_in in ("multi-turn", "without tools"):
         return f"{rollouts} take token-in, unless they have images: prompts render here as they do in the engine"
