@@ -22,7 +22,9 @@ TRAITS = {
     "llama.cpp": "no-ids",
     "embedded": "chat tokens weights seeds versions",
     "vllm-stand-in": "vllm chat tokens",
+    "vllm-scale-out-stand-in": "tokens",
     "sglang-stand-in": "sglang chat tokens",
+    "sglang-router-stand-in": "tokens",
 }
 """A test's `needs` marker names traits, and it runs on the engines that have them all.
 
@@ -37,7 +39,8 @@ grammar               it enforces `response_format`
 versions              it says which weights sampled each token
 masks                 it returns sampling masks
 """
-UNDER_TEST = [os.environ["ENGINE"]] if "ENGINE_URL" in os.environ else ["embedded", "vllm-stand-in", "sglang-stand-in"]
+_LOCAL = ["embedded", *(name for name in TRAITS if name.endswith("stand-in"))]
+UNDER_TEST = [os.environ["ENGINE"]] if "ENGINE_URL" in os.environ else _LOCAL
 
 
 @dataclass
@@ -99,7 +102,8 @@ def started(name, scratch):
         with embedded_server("--model", folder) as url:
             yield Engine(name, url, str(folder), folder)
     else:
-        with TokenEngine(folder, kind=name.removesuffix("-stand-in"), max_model_len=CONTEXT) as stand_in:
+        with TokenEngine(folder, kind=name.partition("-")[0], max_model_len=CONTEXT) as stand_in:
+            stand_in.scale_out, stand_in.routed = "scale-out" in name, "router" in name
             stand_in.script = lambda prompt: _as_the_model_would(stand_in.tokenizer, prompt)
             yield Engine(name, stand_in.url, "base", folder)
 
