@@ -11,7 +11,7 @@ from envserver.tasksets._published.child import Child
 
 _SERVERS = """arc_agi blackjack bunsenbench_chemistry_mcq calendar circle_click circle_count citation_if
 equivalence_rule example_multi_step example_multi_turn_gymnasium example_session_state_mgmt example_single_tool_call
-example_tool_call_multireward generative_reward_model graphwalks grl_sokoban grl_tetris gui_coordinate hotpotqa_qa
+example_tool_call_multireward generative_reward_model graphwalks grl_tetris gui_coordinate hotpotqa_qa
 imo_gradingbench indirect_prompt_injection lc_niah math_advanced_calculations math_proof_judgement mcqa mrcr
 openair_congestion proof_genselect ragtruth ruler spartqa string_match workplace_assistant xlam_fc"""
 """Those that need no download, no second server and no package beyond nemo-gym and gymnasium."""
@@ -22,7 +22,7 @@ _SERVER_SCRIPTS = {
     ),
     "example_multi_turn_gymnasium": (["Paris", "Two million", "The Eiffel Tower"], ["Paris", "Few", "Big Ben"]),
     "example_session_state_mgmt": tuple([("increment_counter", {"count": count}), "Done."] for count in (3, 4)),
-    "grl_sokoban": ([f"<action>{way}</action>" for way in ("Up", "Left", "Down", "Right")], ["No idea."]),
+    "grl_tetris": tuple([f"<action>{way}</action>" for way in ways] for ways in (["Left", "Down"], ["Down"])),
 }
 _MOVES = {
     "GuessTheNumber": ["5", "8", "6", "7"],

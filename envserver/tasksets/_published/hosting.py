@@ -95,6 +95,8 @@ class Parent:
             pass
         except BaseException:
             traceback.print_exc()
+        with contextlib.suppress(OSError):
+            os.killpg(os.getpid(), signal.SIGKILL)  # along with whatever the environment left running
         os._exit(0)
 
 

@@ -1,6 +1,7 @@
 """The two ways to play a NeMo Gym resources server: seed, tools and verify; or reset and step."""
 
 import json
+import re
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from envserver.tasksets._published.steps import (
 )
 
 _NOTHING = {"role": "assistant", "content": ""}
+_LOST_SESSION = re.compile("session|reset", re.IGNORECASE)
 _CRASHES = (400, 422, 500)
 """The statuses that a reply can cause. Any other failure is the server's, or that of a gateway before it."""
 
@@ -70,7 +72,7 @@ class NemoWorld(World):
         with reaching(self._url):
             async with self._http.post(f"{self._url}/{quote(route)}", json=body, allow_redirects=False) as response:
                 answer = Answer(route, response.status, await response.text(errors="replace"))
-        if answer.status in (401, 403, 429) or answer.status > 500:
+        if answer.status > 500:
             raise ToolServerError(f"/{route} answered {answer.status}: {answer.text[:1000]}")
         return answer
 
@@ -95,6 +97,7 @@ class VerifiedWorld(NemoWorld):
         return Step(results, is_finished=not results and not reply.is_cut)
 
     async def finish(self) -> None:
+        self._output = self._output or responses.items(_NOTHING)
         answer = await self._verify(self._output)
         if answer.status in _CRASHES:
             answer = await self._verify(self._output)
@@ -148,9 +151,12 @@ class SteppedWorld(NemoWorld):
 
     async def step(self, reply: Reply) -> Step:
         answer = await self._step(reply)
-        if answer.status in _CRASHES and (empty := await self._step(reply._replace(message=_NOTHING))).status == 200:
-            self.earned += min(0, empty.json()["reward"])  # the server works, so the reply broke it
-            raise Crash(f"/step answered {answer.status}: {answer.text}")
+        if answer.status in _CRASHES:
+            empty = await self._step(reply._replace(message=_NOTHING))
+            # Some servers answer 400 to any reply with no action in it, and also when they have lost the session.
+            if empty.status == 200 or (empty.status == 400 and not _LOST_SESSION.search(empty.text)):
+                self.earned += min(0, empty.json()["reward"]) if empty.status == 200 else 0
+                raise Crash(f"/step answered {answer.status}: {answer.text}")
         state = answer.json()
         info = state.get("info") or {}
         self.earned += state["reward"]

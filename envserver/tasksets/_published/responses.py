@@ -97,7 +97,7 @@ def items(message: Message) -> list[Item]:
 def response(request: Mapping[str, Any], output: list[Item], replies: Sequence[Reply]) -> Item:
     """Return the response that holds `output`, with the usage of `replies` and the last one's ending."""
     read, sampled = sum(reply.prompt_tokens for reply in replies), sum(reply.completion_tokens for reply in replies)
-    is_cut = replies[-1].is_cut
+    is_cut = not replies or replies[-1].is_cut  # with none, the prompt was past a limit
     return {
         "id": _id("resp"),
         "object": "response",

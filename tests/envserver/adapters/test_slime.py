@@ -2,13 +2,16 @@
 
 import enum
 import itertools
+import json
 import os
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from urllib.request import Request, urlopen
 
 import pytest
 
 from envserver import ConfigError, EnvServerError, slime_rewards, slime_rollout
+from tests.envserver.published.scripts import SAMPLES
 from tests.support.server import Serve
 
 
@@ -104,25 +107,31 @@ def test_rewards_are_normalised_by_group_and_agent_and_a_forked_rollout_counts_o
 
 
 @pytest.mark.trainers
-def test_slimes_own_calls_on_a_real_engine(talks_file):
+def test_slimes_own_calls_give_samples_that_sglang_scores_alike():
     """Run it under `python -m tests.engines sglang --run`."""
-    if "ENGINE_URL" not in os.environ:
-        pytest.skip("no engine is running")
+    if os.environ.get("ENGINE") != "sglang":
+        pytest.skip("SGLang is not running")
     pytest.importorskip("slime")
     from slime.rollout.base_types import call_rollout_fn
     from slime.utils.misc import load_function
     from slime.utils.types import Sample
 
-    with Serve(f"{talks_file}:Talks", "--inference-url", os.environ["ENGINE_URL"]) as server:
-        args = arguments(server.address, envserver_taskset=None, rollout_temperature=1.0, rollout_max_response_len=200)
-        step = call_rollout_fn(
-            load_function("envserver.slime_rollout"), args, 0, source(Sample, 0, 1), evaluation=False
-        )
+    url, rollout = os.environ["ENGINE_URL"], load_function("envserver.slime_rollout")
+    game = ["gym", "--taskset.env", f"{SAMPLES / 'games.py'}:Guess", "--taskset.max-steps", 3]
+    with Serve(*game, "--inference-url", url) as server:
+        args = arguments(server.address, envserver_taskset=None, rollout_temperature=1.0, rollout_max_response_len=4)
+        step = call_rollout_fn(rollout, args, 0, source(Sample, 0, 1), evaluation=False)
     samples = [sample for group in step.samples for sample in group]
     assert len({sample.rollout_id for sample in samples}) == 4
+    assert sum(sample.effective_response_length for sample in samples) == 4 * 3 * 4
+    assert len(load_function("envserver.slime_rewards")(args, samples)[1]) == len(samples)
     for sample in samples:
         sample._validate_response_metadata_lengths()
-        assert Sample.from_dict(sample.to_dict()) == sample
-        assert 0 < sample.effective_response_length <= sample.response_length < len(sample.tokens)
-        assert min(itertools.compress(sample.rollout_log_probs, sample.loss_mask)) < 0
-    assert len(load_function("envserver.slime_rewards")(args, samples)[1]) == len(samples)
+        assert (sample.reward, sample.status) == (-0.375, Sample.Status.TRUNCATED)
+        body = {"input_ids": sample.tokens, "return_logprob": True, "logprob_start_len": 0}
+        body["sampling_params"] = {"max_new_tokens": 1}
+        headers = {"Content-Type": "application/json"}
+        with urlopen(Request(url.removesuffix("/v1") + "/generate", json.dumps(body).encode(), headers)) as response:
+            scored = json.load(response)["meta_info"]["input_token_logprobs"][-sample.response_length :]
+        theirs = [logprob * mask for (logprob, *_), mask in zip(scored, sample.loss_mask, strict=True)]
+        assert sample.rollout_log_probs == pytest.approx(theirs, abs=0.02)

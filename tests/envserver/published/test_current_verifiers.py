@@ -52,7 +52,9 @@ async def test_the_policys_commands_run_in_our_sandbox_where_rewards_find_its_fi
 
 
 async def test_the_policys_mistakes_and_limits_are_scored(play):
-    output = await play(call("bash", "{broken"), call("nothing"), call("bash", command=3), call("edit", "[]"))
+    output = await play(
+        call("bash", r'{"command": "\ud800"}'), call("nothing"), call("bash", command=3), call("edit", "[]")
+    )
     assert (output.reward, output.stop_condition, output.is_truncated) == (0.5, "max_turns", True)
     assert all(text.startswith("error: ") for text in heard(output, "tool"))
     slow = await play(call("bash", command="sleep 1000"), task={"prompt": "Wait.", "time_limit": 2})

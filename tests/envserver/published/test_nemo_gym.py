@@ -68,6 +68,8 @@ async def test_a_masked_sample_and_a_broken_verifier_have_no_reward(nemo):
 async def test_a_reply_that_breaks_the_verifier_or_meets_a_limit_is_scored(nemo):
     async with nemo(max_steps=3) as play:
         poison, endless = await play("poison"), await play(call("add", amount=1))
+        unanswered = await play(Fail(400, "This model's maximum context length is 9 tokens."))
+    assert (unanswered.reward, unanswered.stop_condition) == (-1, "context_length")
     assert (poison.reward, poison.metrics["crashed"]) == (-1, 1)
     assert (endless.reward, endless.stop_condition) == (1, "max_steps")
 
@@ -88,6 +90,13 @@ async def test_the_reset_and_step_kind_gives_credit_and_closes_its_sessions(nemo
     assert (endless.reward, endless.stop_condition) == (-2.5, "max_steps")
     assert [turn.credit or 0 for turn in won.trajectory] == [-0.25, 0, 1]
     assert (heard(won, "user"), heard(won, "tool")) == (["Make 3.", "1 open", "more"], ['"seen"'])
+
+
+async def test_a_refused_action_is_scored_and_a_lost_session_is_not(nemo):
+    async with nemo([ROW | {"refusal": text} for text in ("No action.", "Session not found.")], kind="steps") as play:
+        refused, lost = await play("1"), await play("1", example_id=1)
+    assert (refused.reward, refused.stop_condition) == (0, "environment_crash")
+    assert (lost.reward, lost.error.type) == (None, "TasksetError")
 
 
 async def test_one_of_their_servers_runs_by_name_on_its_own_examples(engine):

@@ -4,13 +4,13 @@ Theirs is a program that is installed from a package index, and started again fo
 """
 
 import asyncio
-import json
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import cache
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.errors import SandboxError
 from verifiers.v1.harnesses.bash import harness as bash
@@ -61,9 +61,9 @@ class Chat:
     async def _answer(self, call: dict[str, Any]) -> Any:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         try:
-            arguments = json.loads(arguments or "{}")
+            arguments = from_json(arguments or "{}", allow_inf_nan=False)  # it takes only what MCP can pass on
             problem = None if isinstance(arguments, dict) else "they are not an object"
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             problem = str(error)
         if self._gate:
             verdict = await self._post(self._gate, {"tool_call_id": call["id"], "name": name, "arguments": arguments})

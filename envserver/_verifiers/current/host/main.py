@@ -5,8 +5,10 @@ import gc
 import hashlib
 import importlib
 import itertools
+import json
 import os
 import socket
+import sys
 from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,8 @@ class Host:
     def __init__(self, name: str, arguments: dict[str, Any], limit: int | None) -> None:
         # Their tool servers start in another folder, and must find a module that is in this one.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())]))
-        self._asked_for = {value for path, value in guards.leaves(arguments) if path.endswith("runtime.type")}
+        self._named_runtimes = {path: kind for path, kind in guards.leaves(arguments) if path.endswith("runtime.type")}
+        self._asked_for = set(self._named_runtimes.values())
         clients = guards.Clients(arguments)
         guards.forbid_skipping()
         runtime.install(self._asked_for)
@@ -68,31 +71,38 @@ class Host:
             lambda name, seat: Agent(resolve_agent(seat, model="policy", client=model.CONFIG, harness=harnesses[name])),
         )
         await self.env.setup(agents)
-        runs_commands = False
-        for name, seat in seats.items():
-            harness, is_ours = (
-                getattr(agents, name).harness,
-                seat.runtime.type in runtime.VENDORS.keys() - self._asked_for,
-            )
-            if not isinstance(harness, chat.HARNESSES) and is_ours and _is_a_program(harness):
-                problem = f"the {harness.config.id} harness needs one of verifiers' own runtimes"
-                raise Refusal(f'{problem}; give --taskset.args \'{{"{name}": {{"runtime": {{"type": "docker"}}}}}}\'')
-            compaction = getattr(harness.config, "compaction", None)
-            if isinstance(harness, chat.HARNESSES) and (
-                getattr(harness.config, "search", False) or (compaction and compaction.summarize_at_tokens)
-            ):
-                raise Refusal(f"{name}: the bash harness has no search and no compaction here")
-            runs_commands |= is_ours and harness.EXECUTES_CODE
+        runs_commands = [self._check_seat(name, seat, getattr(agents, name).harness) for name, seat in seats.items()]
         trained = [
             name for name, seat in seats.items() if getattr(agents, name).trainable and not (seat.model or seat.client)
         ]
         if not trained:
             raise Refusal("none of its agents is played by the policy and trainable")
         is_single = isinstance(self.env, SingleAgentEnv) and len(seats) == 1
-        return {"agents": trained, "is_single": is_single, "runs_commands": runs_commands}
+        return {"agents": trained, "is_single": is_single, "runs_commands": any(runs_commands)}
+
+    def _check_seat(self, name: str, seat: Any, harness: Any) -> bool:
+        """Refuse a seat that cannot work here, and return whether its policy runs commands in the worker's sandbox."""
+        kind = seat.runtime.type
+        is_ours = kind in runtime.VENDORS and kind not in self._asked_for
+        if kind in runtime.VENDORS and not is_ours and f"{name}.runtime.type" not in self._named_runtimes:
+            raise Refusal(
+                f"{name} would run on {kind} too, since another seat does; name its runtime in --taskset.args"
+            )
+        if isinstance(harness, chat.HARNESSES):
+            compaction = getattr(harness.config, "compaction", None)
+            if getattr(harness.config, "search", False) or (compaction and compaction.summarize_at_tokens):
+                raise Refusal(f"{name}: the bash harness has no search and no compaction here")
+        elif is_ours and (
+            harness.NEEDS_CONTAINER or harness.EXECUTES_CODE
+        ):  # a program, which calls the model from inside
+            problem = f"the {harness.config.id} harness needs one of verifiers' own runtimes"
+            raise Refusal(f"{problem}; give --taskset.args '{json.dumps({name: {'runtime': {'type': 'docker'}}})}'")
+        return is_ours and bool(harness.EXECUTES_CODE)
 
     def describe_tasks(self) -> dict[str, Any]:
         digest = hashlib.sha256(self.env.config.model_dump_json().encode())
+        for cls in (type(self.env), type(self.env.taskset), self.env.taskset.task_type()):
+            digest.update(Path(sys.modules[cls.__module__].__file__ or "").read_bytes())
         for task in self._tasks:
             digest.update(task.hash.encode())
         is_ours = not self._asked_for
@@ -135,8 +145,3 @@ class Host:
             return self._tasks[request["index"]]
         cls = self.env.taskset.task_type()
         return cls(cls.data_type().model_validate(request["data"]), self.env.config.taskset.task)
-
-
-def _is_a_program(harness: Any) -> bool:
-    """Whether it runs in the sandbox, and so must reach their interception server from there."""
-    return bool(harness.NEEDS_CONTAINER or harness.EXECUTES_CODE)

@@ -2,7 +2,7 @@
 
 import sys
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 from nemo_gym.base_resources_server import BaseVerifyRequest, BaseVerifyResponse, SimpleResourcesServer
 from nemo_gym.server_utils import SESSION_ID_KEY
 from pydantic import BaseModel
@@ -32,6 +32,8 @@ class Steps(GymnasiumServer):
         calls = [item for item in action.output if item.type == "function_call"]
         if calls:
             return None, 0, False, False, {"tool_outputs": [self.tool_output(call, "seen") for call in calls]}
+        if refusal := metadata.get("refusal"):
+            raise HTTPException(400, refusal)
         self.session_state[session_id] += int(extract_text(action) or 0)
         done = self.session_state[session_id] == metadata["target"]
         return "more", 1 if done else -0.25, done, False, {}
