@@ -56,7 +56,9 @@ class Endpoint(Struct, frozen=True):
 
 
 class Catalog(Struct, frozen=True):
+    """What one worker serves."""
+
     tasksets: dict[str, TasksetInfo]
     endpoint: Endpoint
-    code: str = ""
-    """A digest of the files that define the tasksets' classes."""
+    concurrency: dict[str, int] = {}
+    """The most rollouts that the worker runs at once, for each taskset that has a limit of its own."""

@@ -63,7 +63,7 @@ def run_refusal(info: ServerInfo, run: "Run") -> RequestError | None:
     if taskset.scores_groups and run.n < 2:
         return RequestError("bad_n", f"{run.taskset} has group rewards, so n must be at least 2")
     if not run.inline and run.fingerprint not in (None, taskset.fingerprint):
-        return RequestError("tasks_changed", f"the server has restarted with other tasks in {run.taskset}")
+        return RequestError("tasks_changed", f"the server has restarted or reloaded with other tasks in {run.taskset}")
     if not run.inline and not 0 <= run.example_id < taskset.size:
         message = f"unknown example {run.example_id}; {run.taskset} has {taskset.size}, numbered from 0"
         return RequestError("unknown_example", message)
@@ -165,15 +165,15 @@ class SetPolicy(WireMessage):
     leaving: bool = False
 
 
-class GetInfo(WireMessage, frozen=True):
+class GetInfo(WireMessage, frozen=True):  # type: ignore[misc]
     pass
 
 
-class GetStatus(WireMessage, frozen=True):
+class GetStatus(WireMessage, frozen=True):  # type: ignore[misc]
     pass
 
 
-class GetRunning(WireMessage, frozen=True):
+class GetRunning(WireMessage, frozen=True):  # type: ignore[misc]
     """Asks where the running rollouts are, or for one of them with its conversation."""
 
     rollout: Annotated[str, Meta(max_length=512)] | None = None
@@ -252,6 +252,9 @@ class RunningReply(WireMessage):
 class Hello(WireMessage):
     """Asks for the configuration."""
 
+    generation: _Id | None = None
+    """Which reload the worker was started for. None, from another host, is whichever is serving."""
+
 
 class Join(WireMessage):
     """Offers a worker that has loaded its tasksets to the pool."""
@@ -262,6 +265,7 @@ class Join(WireMessage):
     config_digest: str
     holders: list[Holder] = []
     """From the latest `Beat`, which may be an earlier broker's."""
+    generation: _Id | None = None
 
 
 class Pulse(WireMessage):

@@ -67,7 +67,7 @@ class Problem(Struct, frozen=True):
     """A part that is sick."""
 
     kind: str
-    """worker, replica or taskset."""
+    """worker, replica, taskset, pool or reload."""
     name: str
     reason: str
 
@@ -80,6 +80,9 @@ class WorkerStatus(Struct):
     running: int
     capacity: int
     vitals: Vitals
+    tasksets: list[str] = []
+    code: str = "current"
+    """current, old (it is finishing its work after a reload) or new (it is waiting for a reload to complete)."""
 
 
 class Totals(Struct):
@@ -134,3 +137,5 @@ class Status(Struct, kw_only=True):
     models: dict[str, PolicyState] = {}
     """The models that have a pause or a version of their own."""
     recording: RecordingStatus | None = None
+    reloads: int = 0
+    """Those that have taken effect."""

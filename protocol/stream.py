@@ -217,7 +217,9 @@ class Stream:
         members.append((run.first, outputs))
         if len(members) < self._order.n:
             return []
-        return [member[0] for _, member in sorted(self._partial.pop(run.group), key=operator.itemgetter(0))]
+        group = [member[0] for _, member in sorted(self._partial.pop(run.group), key=operator.itemgetter(0))]
+        _void_old_code(group)
+        return group
 
     def void_stale(self, outputs: list[RolloutOutput]) -> None:
         """Turns stale rollouts into errors. Workers check too, but the policy may have moved on since."""
@@ -227,6 +229,17 @@ class Stream:
         for output in outputs:
             message = staleness_message(output.policy_version, current, self._order.max_staleness)
             if message and output.trajectory and not output.errors:
+                void(output, RolloutError("StaleRollout", message, "delivery"))
+
+
+def _void_old_code(group: list[RolloutOutput]) -> None:
+    """Keeps a group from mixing two codes, as it may after a restart, or if the old workers die during a reload."""
+    scored = [output for output in group if output.reward is not None]
+    if len({output.code for output in scored}) > 1:
+        latest = max(scored, key=lambda output: output.timing.start).code
+        for output in scored:
+            if output.code != latest:
+                message = f"it was scored by the code {output.code}, and the rest of its group by {latest}"
                 void(output, RolloutError("StaleRollout", message, "delivery"))
 
 

@@ -37,6 +37,8 @@ class Choice(Options):
 
 
 class TasksetChoice(Choice):
+    """Its options may also hold its own limits, timeout, retries, floor-reward, concurrency and python."""
+
     harness: Choice | None = None
     """This taskset's harness, in place of the server's."""
     runtime: Choice | None = None

@@ -35,7 +35,10 @@ class ClientHandler:
         state = self._state
         if run.id in client.jobs:
             return
-        if error := wire.size_refusal(payload) or (state.info and _refusal(state.info, run)):
+        if run.taskset in state.unloaded:
+            state.commands.append(ToClient(client.peer, wire.Refused("busy", "no worker has loaded it yet", run.id)))
+            return
+        if error := wire.size_refusal(payload) or (state.info and refusal(state.info, run)):
             state.commands.append(ToClient(client.peer, wire.Refused(error.code, error.message, run.id)))
             return
         room, limit = self._room(client)
@@ -79,7 +82,7 @@ class ClientHandler:
         state.commands.append(ToClient(client.peer, pong))
 
 
-def _refusal(info: wire.ServerInfo, run: wire.Run) -> RequestError | None:
+def refusal(info: wire.ServerInfo, run: wire.Run) -> RequestError | None:
     return wire.run_refusal(info, run) or features.client_refusal(
         run.taskset, info.tasksets[run.taskset].needs, run.reads
     )

@@ -1,10 +1,10 @@
 """A server's status, and who is keeping whom waiting."""
 
 from collections import Counter
+from collections.abc import Iterable
 from statistics import fmean
 
-from envserver._broker import problems
-from envserver._broker.state import BrokerState
+from envserver._broker.state import BrokerState, Worker
 from envserver._broker.tally import Tally
 from envserver.protocol.status import STAGES, Status, Totals, WorkerStatus
 
@@ -26,7 +26,14 @@ def status(state: BrokerState, tally: Tally) -> Status:
         requeued=state.requeued,
         workers_lost=tally.workers_lost,
         workers=[
-            WorkerStatus(worker.name, worker.running, worker.capacity, worker.vitals)
+            WorkerStatus(
+                worker.name,
+                worker.running,
+                worker.capacity,
+                worker.vitals,
+                sorted(worker.tasksets),
+                _code(state, worker),
+            )
             for worker in state.workers.values()
         ],
         tasksets=tally.tasksets,
@@ -35,20 +42,25 @@ def status(state: BrokerState, tally: Tally) -> Status:
         bottleneck=bottleneck,
         diagnosis=diagnosis,
         models=state.models,
-        problems=problems.find(state, tally),
     )
+
+
+def _code(state: BrokerState, worker: Worker) -> str:
+    if worker.generation == state.generation:
+        return "current"
+    return "old" if worker.generation < state.generation else "new"
 
 
 def phase(state: BrokerState) -> str:
     if state.draining:
         return "draining"
-    if not state.workers:
+    if not state.workers or not state.info:
         return "starting"
     return "paused" if all(worker.vitals.paused for worker in state.workers.values()) else "serving"
 
 
-def workers_are_saturated(state: BrokerState) -> bool:
-    vitals = [worker.vitals for worker in state.workers.values()]
+def are_saturated(workers: Iterable[Worker]) -> bool:
+    vitals = [worker.vitals for worker in workers]
     return bool(vitals) and (
         fmean(vital.cpu for vital in vitals) > _BUSY_CPU or fmean(vital.loop_lag for vital in vitals) > _BUSY_LAG
     )
@@ -71,7 +83,7 @@ def _diagnose(state: BrokerState, recent: Totals, seconds: float) -> tuple[str, 
         return "trainer", f"a trainer has paused {', '.join(paused)}"
     if not state.running:
         return "trainer", "results are not being collected" if state.undelivered else "no rollouts are being asked for"
-    if workers_are_saturated(state):
+    if are_saturated(state.workers.values()):
         return "environment", "the workers' event loops are saturated; add workers"
     total = sum(recent.seconds.values())
     now = sum((Counter(worker.vitals.stages) for worker in state.workers.values()), Counter[str]())

@@ -6,7 +6,7 @@ always relative, so a taskset that fails on every worker makes none of them sick
 
 from collections.abc import Collection
 
-from envserver._broker.state import BrokerState, Job, Record, Worker
+from envserver._broker.state import BrokerState, Job, Worker
 from envserver._broker.tally import ASKED_FOR
 from envserver.protocol.status import Outcome
 
@@ -35,8 +35,9 @@ def note(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome]) 
             completed = True
         elif error not in _NOT_THE_WORKERS:
             record.error = f"{error}: {outcome.message}"
-            state.have_failed.add(run.taskset)
-            _strike(state, record, run.group)  # by group, since a broken example fails once for each of its rollouts
+            _strike(
+                state, worker, run.taskset, run.group
+            )  # by group, since a broken example fails once for each of its rollouts
             return True
     if completed:
         record.completed_at = state.attempts_ended
@@ -47,11 +48,13 @@ def note(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome]) 
         for peer in job.failed_on if run.first else ():
             other = state.workers.get(peer)
             if other and other.records[run.taskset].completed_at < job.failed_at:
-                _strike(state, other.records[run.taskset], f"{run.group}-{run.first}")
+                _strike(state, other, run.taskset, f"{run.group}-{run.first}")
     return False
 
 
-def _strike(state: BrokerState, record: Record, cause: str) -> None:
+def _strike(state: BrokerState, worker: Worker, taskset: str, cause: str) -> None:
+    record = worker.records[taskset]
+    state.have_failed.add(taskset)
     if not record.strikes:
         record.failing_since = state.attempts_ended
     if cause not in record.strikes and len(record.strikes) < _SICK:
@@ -72,25 +75,32 @@ def rerun(state: BrokerState, worker: Worker, job: Job, outcomes: list[Outcome],
     # A stop signal to every process also stops the broker. Its clients take what is queued to the next one.
     if len(failed_on) > most_reruns and not (host_failed and state.draining):
         return False
-    if not host_failed and worker in best_for_rerun([*available(state), worker], job.run.taskset, failed_on):
+    others = available(state, job.run.taskset, job.generation)
+    if not host_failed and worker in best_for_rerun([*others, worker], job.run.taskset, failed_on):
         return False
     state.rerun(job, failed_on, _RERUN_WAIT * len(failed_on))
     return True
 
 
-def available(state: BrokerState) -> list[Worker]:
-    return [worker for worker in state.workers.values() if worker.takes_work]
+def available(state: BrokerState, taskset: str, generation: int) -> list[Worker]:
+    return [worker for worker in state.workers.values() if worker.takes_work and worker.serves(taskset, generation)]
+
+
+def forget_cured(state: BrokerState) -> None:
+    """Lets dispatch stop looking at the health of a taskset for which no worker has a strike."""
+    workers = state.workers.values()
+    state.have_failed = {name for name in state.have_failed if any(worker.records[name].strikes for worker in workers)}
 
 
 def best_for_rerun(workers: list[Worker], taskset: str, failed_on: Collection[bytes]) -> list[Worker]:
     """Returns the workers that a failed job should wait for: healthy, new to it, and on another host, if any are."""
-    limited, hosts = ailing(workers, taskset), set(map(_host, failed_on))
-    ranks = {worker: (worker in limited, worker.peer in failed_on, _host(worker.peer) in hosts) for worker in workers}
+    limited, hosts = ailing(workers, taskset), set(map(host, failed_on))
+    ranks = {worker: (worker in limited, worker.peer in failed_on, host(worker.peer) in hosts) for worker in workers}
     best = min(ranks.values(), default=None)
     return [worker for worker, rank in ranks.items() if rank == best]
 
 
-def _host(peer: bytes) -> bytes:
+def host(peer: bytes) -> bytes:
     """A pool names each worker HOST-RANDOM."""
     return peer.rpartition(b"-")[0]
 

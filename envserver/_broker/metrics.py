@@ -71,7 +71,7 @@ def _broker(status: Status) -> Iterator[Metric]:
     causes: Samples = {(cause,): cause == status.bottleneck for cause in ("inference", "environment", "trainer")}
     yield _gauge("bottleneck", "1 for the side that the others wait on.", causes, "side")
     sick: Samples = {(problem.kind, problem.name): 1 for problem in status.problems}
-    yield _gauge("sick", "1 for each worker, replica or taskset that keeps failing.", sick, "kind", "name")
+    yield _gauge("sick", "1 for each worker, replica, taskset, pool or reload that is failing.", sick, "kind", "name")
     yield _counter(
         "requeued", "Rollouts started again after a lost worker or message, or a worker's fault.", {(): status.requeued}
     )

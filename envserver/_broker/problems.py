@@ -10,14 +10,13 @@ from envserver.protocol.status import Problem
 
 
 def find(state: BrokerState, tally: Tally) -> list[Problem]:
-    return [*_workers(state), *_replicas(state), *_tasksets(tally)]
+    return [*_workers(state), *_replicas(state), *_tasksets(tally), *_unserved(state)]
 
 
 def _workers(state: BrokerState) -> Iterator[Problem]:
-    workers = health.available(state)
     reasons = defaultdict(list)
     for taskset in sorted(state.have_failed):
-        for worker in health.sick(workers, taskset):
+        for worker in health.sick(health.available(state, taskset, state.generation), taskset):
             error = worker.records[taskset].error
             reasons[worker.name].append(f"it fails rollouts of {taskset} that other workers complete ({error})")
     for name in sorted(reasons):
@@ -33,6 +32,13 @@ def _replicas(state: BrokerState) -> Iterator[Problem]:
         yield Problem(
             "replica", url, f"{' or '.join(sorted(set(seen)))}, for {len(seen)} of {len(state.workers)} workers"
         )
+
+
+def _unserved(state: BrokerState) -> Iterator[Problem]:
+    waiting = {lane.taskset for lane in state.lanes.values() if lane.generation == state.generation}
+    for name in sorted(waiting.union(state.unloaded)) if state.workers else ():
+        if not any(worker.serves(name, state.generation) for worker in state.workers.values()):
+            yield Problem("taskset", name, "no worker serves it")
 
 
 def _tasksets(tally: Tally) -> Iterator[Problem]:

@@ -1,11 +1,14 @@
 """The broker's logic: events in, commands out. It has no I/O and no clock."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
-from envserver._broker import diagnosis, problems
+from envserver._broker import diagnosis, health, problems
 from envserver._broker.clients import ClientHandler
 from envserver._broker.config import ServeConfig
 from envserver._broker.dispatch import dispatch
+from envserver._broker.generations import Generations
 from envserver._broker.inquiries import Inquiries
 from envserver._broker.policy import PolicyHandler
 from envserver._broker.state import BrokerState, Command, Notice, ToClient
@@ -23,9 +26,12 @@ class Scheduler:
         self.state = BrokerState(epoch)
         self.recording: RecordingStatus | None = None
         """Kept up to date by the recorder's feed."""
+        self.generations = Generations(self.state, config)
+        self.pool_problems: Callable[[], list[Problem]] = list
+        """Lists what is wrong with this host's worker processes."""
         self._tally = Tally()
         self._clients = ClientHandler(self.state, config.broker)
-        self._workers = WorkerHandler(self.state, self._tally, config)
+        self._workers = WorkerHandler(self.state, self._tally, self.generations, config)
         self._policy = PolicyHandler(self.state, config.broker.client_lease, bool(config.worker_bind))
         self._inquiries = Inquiries(self.state)
         self._max_undelivered_bytes = config.broker.max_undelivered_mb << 20
@@ -72,12 +78,17 @@ class Scheduler:
         self._clients.tick(elapsed)
         self._policy.tick(elapsed)
         self._workers.tick(elapsed)
+        self.generations.tick()
         self._inquiries.tick()
+        health.forget_cured(self.state)
         self._report_problems()
+
+    def _problems(self) -> list[Problem]:
+        return [*problems.find(self.state, self._tally), *self._workers.refusals(), *self.pool_problems()]
 
     def _report_problems(self) -> None:
         before = self._reported
-        self._reported = now = {(found.kind, found.name): found for found in problems.find(self.state, self._tally)}
+        self._reported = now = {(found.kind, found.name): found for found in self._problems()}
         self.state.commands += [Notice(problem) for part, problem in now.items() if part not in before]
         self.state.commands += [Notice(problem, is_over=True) for part, problem in before.items() if part not in now]
 
@@ -97,4 +108,5 @@ class Scheduler:
         return commands
 
     def status(self) -> Status:
-        return replace(diagnosis.status(self.state, self._tally), recording=self.recording)
+        status = diagnosis.status(self.state, self._tally)
+        return replace(status, problems=self._problems(), recording=self.recording, reloads=self.generations.reloads)

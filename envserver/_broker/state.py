@@ -90,6 +90,14 @@ class Worker:
 
     peer: bytes
     capacity: int
+    number: int
+    """Counts the workers that have joined."""
+    generation: int
+    tasksets: frozenset[str]
+    limits: dict[str, int]
+    """The most rollouts that it may run of each taskset that has a limit of its own."""
+    running_by_taskset: Counter[str] = field(default_factory=Counter)
+    """Kept only if it has such limits."""
     jobs: dict[int, Job] = field(default_factory=dict)
     """By ticket."""
     running: int = 0
@@ -110,6 +118,14 @@ class Worker:
     def takes_work(self) -> bool:
         return not (self.vitals.paused or self.vitals.leaving) and self.unreachable_for is None
 
+    def serves(self, taskset: str, generation: int) -> bool:
+        return generation == self.generation and taskset in self.tasksets
+
+    def is_within_limit(self, job: Job) -> bool:
+        """Returns whether the job's taskset has room here. A group larger than the limit runs alone."""
+        limit, running = self.limits.get(job.run.taskset), self.running_by_taskset[job.run.taskset]
+        return limit is None or not running or running + job.run.n <= limit
+
     def fits(self, job: Job) -> bool:
         """Returns whether the worker has room. A group larger than a worker gets the worker to itself."""
         return not self.running or self.running + job.run.n <= self.capacity
@@ -122,6 +138,8 @@ class Job:
     client: ClientState
     run: wire.Run
     payload: bytes
+    generation: int
+    """Whose workers may run it."""
     attempts: int = 0
     worker: Worker | None = None
     ticket: int = 0
@@ -147,10 +165,10 @@ class Job:
 
     @property
     def lane_key(self) -> LaneKey:
-        return self.client.peer, self.run.priority, self.run.taskset, self.failed_on
+        return self.client.peer, self.run.priority, self.run.taskset, self.generation, self.failed_on
 
 
-LaneKey = tuple[bytes, int, str, tuple[bytes, ...]]
+LaneKey = tuple[bytes, int, str, int, tuple[bytes, ...]]
 
 
 @dataclass(eq=False, slots=True)
@@ -160,6 +178,7 @@ class Lane:
     client: ClientState
     priority: int
     taskset: str
+    generation: int
     failed_on: tuple[bytes, ...]
     jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict)
     last_served: int = 0
@@ -169,6 +188,12 @@ class BrokerState:
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
         self.info: wire.ServerInfo | None = None
+        self.generation = 0
+        """Names the configuration and the code that new groups run on. A reload makes a new one."""
+        self.pinned: dict[tuple[bytes, str], int] = {}
+        """The groups that stay on an earlier generation, by client and name."""
+        self.unloaded: list[str] = []
+        """The tasksets that no worker has loaded yet, when only other hosts have workers."""
         self.draining = False
         self.policy = PolicyState()
         self.models: dict[str, PolicyState] = {}
@@ -181,13 +206,15 @@ class BrokerState:
         self.commands: list[Command] = []
         self.clients: dict[bytes, ClientState] = {}
         self.workers: dict[bytes, Worker] = {}
+        self.with_room: set[Worker] = set()
+        """Those below their capacity, so that dispatch need not look at the rest."""
         self.lanes: dict[LaneKey, Lane] = {}
         self.suspects: OrderedDict[Job, None] = OrderedDict()
         """Queued jobs that were on two or more workers as they died. They run apart from other work."""
         self.last_ticket = 0
         self.attempts_ended = 0
         self.have_failed: set[str] = set()
-        """The tasksets for which any worker has had a strike. For the rest, health need not be looked at."""
+        """The tasksets for which some worker has a strike. For the rest, health need not be looked at."""
         self.now = 0.0
         """Seconds of ticks so far."""
         self.mark = 0
@@ -201,7 +228,7 @@ class BrokerState:
 
     @property
     def capacity(self) -> int:
-        return sum(worker.capacity for worker in self.workers.values())
+        return sum(worker.capacity for worker in self.workers.values() if worker.generation == self.generation)
 
     @property
     def open(self) -> int:
@@ -212,7 +239,8 @@ class BrokerState:
 
     def accept(self, peer: bytes, run: wire.Run, payload: bytes) -> None:
         client = self.clients.get(peer) or self.clients.setdefault(peer, ClientState(peer))
-        job = client.jobs[run.id] = Job(client, run, payload)
+        generation = self.pinned.get((peer, run.group), self.generation) if self.pinned else self.generation
+        job = client.jobs[run.id] = Job(client, run, payload, generation)
         client.open += run.n
         client.request_bytes += len(payload)
         self.request_bytes += len(payload)
@@ -230,6 +258,12 @@ class BrokerState:
         if worker.policy_seen < self.policy.revision:
             assign.models = self.models
         self.commands.append(ToWorker(worker.peer, assign, job.payload))
+
+    def renew(self, job: Job) -> None:
+        """Moves a queued job to the current generation."""
+        self._dequeue(job)
+        job.generation = self.generation
+        self._enqueue(job)
 
     def requeue(self, job: Job) -> None:
         self._stop(job)
@@ -301,6 +335,12 @@ class BrokerState:
     def _count_running(self, job: Job, worker: Worker, change: int) -> None:
         self.running += change
         worker.running += change
+        if worker.running < worker.capacity:
+            self.with_room.add(worker)
+        else:
+            self.with_room.discard(worker)
+        if worker.limits:
+            worker.running_by_taskset[job.run.taskset] += change
         job.client.running += change
         job.client.running_by_taskset[job.run.taskset] += change
 
@@ -323,11 +363,15 @@ class BrokerState:
             )
             assert client.request_bytes == sum(len(job.payload) for job in own)
             assert client.result_bytes == sum(len(job.ending.payload) for job in own if job.ending)
+        assert self.with_room == {worker for worker in self.workers.values() if worker.running < worker.capacity}
         for worker in self.workers.values():
+            for taskset, limit in worker.limits.items():
+                own = [job for job in worker.jobs.values() if job.run.taskset == taskset]
+                assert worker.running_by_taskset[taskset] == _size(own) and (_size(own) <= limit or len(own) == 1)
             assert worker.running == _size(list(worker.jobs.values()))
             assert worker.running <= worker.capacity or len(worker.jobs) == 1
             for ticket, job in worker.jobs.items():
-                assert job.worker is worker and job.ticket == ticket
+                assert job.worker is worker and job.ticket == ticket and worker.serves(job.run.taskset, job.generation)
                 assert len(worker.jobs) <= (job.max_peers or len(worker.jobs))
 
 

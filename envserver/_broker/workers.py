@@ -1,35 +1,37 @@
 """Handles workers' messages (joining, results, heartbeats), and requeues the jobs of a worker that dies."""
 
-from msgspec.structs import replace
+from itertools import count
 
 from envserver._broker import health
 from envserver._broker.config import ServeConfig
+from envserver._broker.generations import Generations
 from envserver._broker.state import BrokerState, Ended, Evict, Job, ToClient, ToWorker, Worker
 from envserver._broker.tally import Tally
-from envserver.protocol import features
 from envserver.protocol import messages as wire
-from envserver.protocol.catalog import Catalog
 from envserver.protocol.output import RolloutError
-from envserver.protocol.status import Outcome
+from envserver.protocol.status import Outcome, Problem
 
 _PEER_DIVISOR = 8
 """After each further death, a suspect runs with this many times fewer others."""
+_REFUSAL_LASTS = 120.0
+"""Seconds for which a refused worker is reported. Its pool starts another well within them."""
 
 
 class WorkerHandler:
-    def __init__(self, state: BrokerState, tally: Tally, config: ServeConfig) -> None:
+    def __init__(self, state: BrokerState, tally: Tally, generations: Generations, config: ServeConfig) -> None:
         self._state = state
         self._tally = tally
         self._config = config
-        self._worker_config = config.for_workers().to_json()
-        self._digest = wire.digest(self._worker_config)
-        self._code = ""
+        self._generations = generations
+        self._numbers = count()
+        self._refused: dict[str, tuple[float, str]] = {}
+        """When and why a worker was last refused, by its host."""
         self._max_reruns = config.broker.max_reruns
 
     def receive(self, peer: bytes, message: wire.FromWorker, payload: bytes) -> None:
         state, worker = self._state, self._state.workers.get(peer)
         if isinstance(message, wire.Hello):
-            self._send(peer, wire.Welcome(self._worker_config, state.info.endpoint if state.info else None))
+            self._send(peer, self._generations.welcome(message))
         elif worker is None or message.epoch != state.epoch:
             if isinstance(message, wire.Join) and message.epoch == state.epoch:
                 self._join(peer, message)
@@ -62,7 +64,8 @@ class WorkerHandler:
             worker.unreachable_for = 0.0
 
     def tick(self, elapsed: float) -> None:
-        options = self._config.worker
+        options, oldest = self._config.worker, self._state.now - _REFUSAL_LASTS
+        self._refused = {host: refusal for host, refusal in self._refused.items() if refusal[0] > oldest}
         for worker in list(self._state.workers.values()):
             worker.silent_for += elapsed
             if worker.unreachable_for is not None:
@@ -74,6 +77,9 @@ class WorkerHandler:
                 self._evict(worker, f"its event loop was blocked for {options.wedged_after:g} s")
             else:
                 self._send(worker.peer, self._state.beat())
+
+    def refusals(self) -> list[Problem]:
+        return [Problem("pool", host, reason) for host, (_, reason) in self._refused.items()]
 
     def lose(self, peer: bytes, reason: str) -> None:
         """Requeues a worker's jobs. Any of them may have killed it, so only one that dies alone is blamed."""
@@ -93,6 +99,7 @@ class WorkerHandler:
             if job.deaths >= 2:  # once is usually chance
                 job.max_peers = max(1, len(jobs) // _PEER_DIVISOR)
             self._requeue(job)
+        state.with_room.discard(worker)
 
     def _requeue(self, job: Job) -> None:
         if job.overdue is None:
@@ -109,22 +116,18 @@ class WorkerHandler:
         self._state.commands.append(Evict(worker.peer, reason))
 
     def _join(self, peer: bytes, join: wire.Join) -> None:
-        state, catalog = self._state, join.catalog
-        if join.config_digest != self._digest:
-            self._send(peer, wire.Refused("stale_config", "the broker's configuration has changed"))
-        elif state.info and (difference := _difference(state.info, catalog)):
-            self._send(peer, wire.Refused("tasks_differ", difference))
-        elif state.info and catalog.code != self._code:
-            problem = "this worker's taskset code differs from the pool's; restart the server after an edit or upgrade"
-            self._send(peer, wire.Refused("tasks_differ", problem))
-        else:
-            self._code = catalog.code
-            most = self._config.broker.max_in_flight
-            state.info = state.info or wire.ServerInfo(
-                wire.VERSION, catalog.tasksets, catalog.endpoint, most, features.OFFERED
-            )
-            state.workers[peer] = Worker(peer, join.capacity)
-            self._send(peer, state.beat())
+        state, catalog, host = self._state, join.catalog, health.host(peer).decode(errors="replace")
+        if refused := self._generations.admit(join):
+            self._send(peer, refused)
+            if refused.code == "tasks_differ" and join.generation is None:  # this host's pool reports its own
+                self._refused[host] = state.now, refused.message
+            return
+        self._refused.pop(host, None)
+        number, generation = next(self._numbers), self._generations.number(join)
+        worker = Worker(peer, join.capacity, number, generation, frozenset(catalog.tasksets), catalog.concurrency)
+        state.workers[peer] = worker
+        state.with_room.add(worker)
+        self._send(peer, state.beat())
 
     def _finished(self, worker: Worker, finished: wire.Finished, payload: bytes) -> None:
         if job := worker.jobs.get(finished.ticket):  # otherwise cancelled, or an attempt that was written off
@@ -152,20 +155,9 @@ class WorkerHandler:
                 self._requeue(job)
         if unwanted := sorted(holding - worker.jobs.keys()):
             self._send(worker.peer, wire.Abort(state.epoch, unwanted))
+        worker.vitals.leaving |= self._generations.is_done_with(worker)
         if worker.vitals.leaving and not worker.jobs:
             self._send(worker.peer, wire.Stop())
 
     def _send(self, peer: bytes, message: wire.ToWorker) -> None:
         self._state.commands.append(ToWorker(peer, message))
-
-
-def _difference(pool: wire.ServerInfo, offered: Catalog) -> str | None:
-    for name in pool.tasksets | offered.tasksets:
-        ours, theirs = pool.tasksets.get(name), offered.tasksets.get(name)
-        if not ours or not theirs or ours != replace(theirs, code=ours.code):  # the code has a message of its own
-            sizes = f"{theirs.size if theirs else 0} against {ours.size if ours else 0}"
-            return (
-                f"this worker's tasks for {name} differ from the pool's ({sizes}); "
-                "every worker needs the same data, and load_tasks must give the same tasks each time"
-            )
-    return None

@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +41,20 @@ class _WorkerProcess:
 
 
 class Pool:
-    def __init__(self, address: str, key: Path | None, on_exit: Callable[[bytes, str], None] | None = None) -> None:
-        self._arguments = [address, *([str(key)] if key else [])]
+    def __init__(
+        self,
+        address: str,
+        key: Path | None,
+        tasksets: Sequence[str] = (),
+        generation: int | None = None,
+        on_exit: Callable[[bytes, str], None] | None = None,
+    ) -> None:
+        self.tasksets = tasksets
+        """What its workers serve. With none, they serve all that they can."""
+        self.failure: str | None = None
+        """Why the latest worker could not start, until one can."""
+        self._arguments = [address, *([str(key)] if key else []), *(f"--taskset={name}" for name in tasksets)]
+        self._arguments += [] if generation is None else [f"--generation={generation}"]
         self._on_exit = on_exit
         self._slots: dict[asyncio.Task[None], _WorkerProcess | None] = {}
         """A slot is a task that keeps one worker running. It has no child between a death and the restart."""
@@ -81,6 +93,16 @@ class Pool:
         self._retiring.add(slot)
         if child := self._slots[slot]:
             child.signal(signal.SIGTERM)
+
+    def dismiss(self) -> None:
+        """Retires every worker."""
+        self._started.cancel()
+        while self.size:
+            self.shrink()
+
+    def stop_replacing(self) -> None:
+        """Leaves the workers to go on until the broker stops them."""
+        self._retiring.update(self._slots)
 
     def kill(self, name: bytes) -> None:
         for child in self._slots.values():
@@ -121,6 +143,7 @@ class Pool:
                 return
             backoff = 0.0 if served_for > _STEADY_AFTER else min(_LONGEST_BACKOFF, 2 * backoff or _FIRST_BACKOFF)
             if failure:
+                self.failure = self.failure if served_for else failure
                 log.warning("restarting a worker", reason=failure, wait=backoff)
             await asyncio.sleep(backoff)
 
@@ -163,7 +186,7 @@ class Pool:
         with contextlib.suppress(ConnectionError):
             async for line in reports:
                 if line == READY:
-                    child.ready_at = time.monotonic()
+                    child.ready_at, self.failure = time.monotonic(), None
                     if self.all_ready and not self._started.done():
                         self._started.set_result(None)
                 elif line == LEAVING:

@@ -22,10 +22,12 @@ class WorkerHostConfig(Options):
     """A worker's key file, from `envserver keys`."""
     workers: PositiveInt = 1
     """Worker processes on this host."""
+    tasksets: tuple[str, ...] = ()
+    """The server's tasksets that these workers serve, as a,b. By default, all that have no Python of their own."""
 
 
 async def run_workers(config: WorkerHostConfig) -> None:
-    pool = Pool(config.connect, config.key)
+    pool = Pool(config.connect, config.key, config.tasksets)
     with Signals() as signals:
         starting = asyncio.create_task(pool.start(config.workers))
         signalled = asyncio.create_task(signals.first())
@@ -35,8 +37,7 @@ async def run_workers(config: WorkerHostConfig) -> None:
                 starting.result()
                 log.info("ready", broker=config.connect, workers=config.workers)
                 await signalled
-                while pool.size:
-                    pool.shrink()
+                pool.dismiss()
                 await signals.drain(lambda: pool.empty, math.inf)  # every rollout has its own time-outs
         finally:
             starting.cancel()

@@ -12,6 +12,8 @@ from envserver import ConfigError, Harness, HarnessConfig, Runtime, Taskset, Tas
 from envserver._cli.commands import COMMANDS, load
 from envserver._cli.parsing.settings import read_settings
 from envserver.workers import plugins
+from envserver.workers.config import RolloutConfig, TasksetChoice
+from envserver.workers.running.own_settings import split_options
 from envserver.workers.runtimes.base import RuntimeConfig
 from tests.docs.manual import BLOCKS, ENGINE, PAGES, ROOT, commands, example, shell_commands
 from tests.docs.reader import save
@@ -36,7 +38,10 @@ def each(*programs):
 def plugin(kind, name, options):
     base, config = BASES[kind]
     cls = plugins.find(kind, name, base)
-    plugins.type_argument(cls, config).parse(options, kind)
+    options_type = plugins.type_argument(cls, config)
+    if kind == "taskset":
+        options = split_options(TasksetChoice.parse(options), options_type, RolloutConfig())[1]
+    options_type.parse(options, kind)
     return cls
 
 

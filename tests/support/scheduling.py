@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from envserver._broker.config import ServeConfig
 from envserver._broker.scheduler import Scheduler
 from envserver.protocol import messages as wire
@@ -14,9 +16,18 @@ CATALOG = Catalog(
 )
 
 
+def serve_config(**broker_options):
+    return ServeConfig.parse({"tasksets": dict.fromkeys(CATALOG.tasksets, "any"), "broker": broker_options})
+
+
+def catalog(tasksets, code="", **concurrency):
+    offered = {name: replace(CATALOG.tasksets[name], code=code) for name in tasksets}
+    return Catalog(offered, CATALOG.endpoint, concurrency)
+
+
 def new_scheduler(epoch=1, **broker_options):
     """Also returns the digest that its workers must show."""
-    config = ServeConfig.parse({"taskset": "any", "broker": broker_options})
+    config = serve_config(**broker_options)
     return Scheduler(config, epoch), wire.digest(config.for_workers().to_json())
 
 
@@ -30,9 +41,9 @@ class Broker:
             self.join(capacity)
         self.sent()
 
-    def join(self, capacity, catalog=CATALOG, digest=None, name=None):
+    def join(self, capacity, catalog=CATALOG, digest=None, name=None, generation=None):
         name, self.joined = name or b"w%d" % self.joined, self.joined + 1
-        self.scheduler.from_worker(name, wire.Join(1, capacity, catalog, digest or self.digest))
+        self.scheduler.from_worker(name, wire.Join(1, capacity, catalog, digest or self.digest, [], generation))
 
     def ask(self, count=1, client=b"c", taskset="a", example_id=0, payload=b"", group=None, **fields):
         for _ in range(count):

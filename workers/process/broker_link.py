@@ -49,11 +49,17 @@ class _Attempt(NamedTuple):
 
 class BrokerLink:
     def __init__(
-        self, environments: dict[str, Environment], services: Services, config_digest: str, parent: ParentLink
+        self,
+        environments: dict[str, Environment],
+        services: Services,
+        config_digest: str,
+        generation: int | None,
+        parent: ParentLink,
     ) -> None:
         self._environments = environments
         self._services = services
         self._config_digest = config_digest
+        self._generation = generation
         self._parent = parent
         self._options = services.config.worker
         self._gates = services.inference.gates
@@ -129,9 +135,11 @@ class BrokerLink:
             self._epoch, self._seen = epoch, 0
             self._gates.obey(PolicyState(), {})
         tasksets = {name: environment.info for name, environment in self._environments.items()}
-        code = wire.digest("".join(environment.code for environment in self._environments.values()))
-        catalog = Catalog(tasksets, self._services.inference.endpoint, code)
-        self._dialer.send(wire.Join(epoch, self._options.concurrency, catalog, self._config_digest, self._holders))
+        limits = {name: each.concurrency for name, each in self._environments.items() if each.concurrency}
+        catalog = Catalog(tasksets, self._services.inference.endpoint, limits)
+        self._dialer.send(
+            wire.Join(epoch, self._options.concurrency, catalog, self._config_digest, self._holders, self._generation)
+        )
 
     async def _work(self, assign: wire.Assign, payload: bytes, members: list[RolloutRun]) -> None:
         run = assign.run

@@ -32,6 +32,10 @@ class ParentLink:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
         threading.Thread(target=self._wait_for_cut, name="lifeline", daemon=True).start()
 
+    def pass_on(self) -> None:
+        """Keeps the link open in the program that is about to replace this one."""
+        self._socket.set_inheritable(True)
+
     def report_ready(self) -> None:
         self._report(READY)
 

@@ -23,6 +23,7 @@ from envserver.workers.harnesses.default import DefaultHarness
 from envserver.workers.inference.paths import Needs
 from envserver.workers.options import describe, nearest
 from envserver.workers.running.code_digest import code_digest
+from envserver.workers.running.own_settings import split_options
 from envserver.workers.running.sandboxes import Sandboxes
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.pool import RuntimePool
@@ -40,7 +41,6 @@ _SAMPLED_TASKS = 16
 class Environment:
     def __init__(self, name: str, choice: TasksetChoice, config: RolloutConfig) -> None:
         self.name = name
-        self.timeout, self.limits, self.floor_reward = config.timeout, config.limits, config.floor_reward
         try:
             self._load_taskset(choice, config)
             self._load_harness_and_runtime(choice, config)
@@ -53,7 +53,11 @@ class Environment:
 
     def _load_taskset(self, choice: TasksetChoice, config: RolloutConfig) -> None:
         cls = plugins.find("taskset", choice.name, Taskset)  # type: ignore[type-abstract]
-        options = plugins.type_argument(cls, TasksetConfig).parse(choice.options, "taskset")
+        options_type = plugins.type_argument(cls, TasksetConfig)
+        own, given = split_options(choice, options_type, config)
+        self.timeout, self.limits, self.floor_reward = own.timeout, own.limits, own.floor_reward
+        self.retries, self.concurrency = own.retries, own.concurrency
+        options = options_type.parse(given, "taskset")
         self.taskset: Taskset[Any, Any] = cls(options)
         self.agents = _agents(self.taskset)
         self.rubric = Rubric(self.taskset, self.timeout.score, self.agents)
@@ -94,7 +98,7 @@ class Environment:
         self._harness_name = harness.name or self.taskset.harness
         cls = plugins.find("harness", self._harness_name, Harness)  # type: ignore[type-abstract]
         self.harness: Harness[Any] = cls(plugins.type_argument(cls, HarnessConfig).parse(harness.options, "harness"))
-        self.runtimes = RuntimePool(runtime.name or self.taskset.runtime, runtime.options, config.retries.runtime)
+        self.runtimes = RuntimePool(runtime.name or self.taskset.runtime, runtime.options, self.retries.runtime)
         self.sandboxes = Sandboxes(self.runtimes, self.taskset, self.timeout.setup)
         self._shares_one_sandbox = not self._sandboxes and bool(self.taskset.sandbox or cls.uses_runtime)
         for sandbox in [self._sandbox] if self._shares_one_sandbox else self._sandboxes:
@@ -103,9 +107,9 @@ class Environment:
                     f"the {self._harness_name} harness cannot reach the model with network 'none'; use 'proxy'"
                 )
             self.runtimes.check(sandbox)
-        self.hosts = self._place_tools_and_user(runtime.model_copy(update={"name": self.runtimes.name}), config)
+        self.hosts = self._place_tools_and_user(runtime.model_copy(update={"name": self.runtimes.name}))
 
-    def _place_tools_and_user(self, runtime: Choice, config: RolloutConfig) -> Hosts | None:
+    def _place_tools_and_user(self, runtime: Choice) -> Hosts | None:
         taskset, harness = self.taskset, self.harness
         has_tools = bool(taskset.toolsets or taskset.config.tools or harness.toolsets)
         has_user = bool(taskset.user or taskset.config.user.url)
@@ -123,7 +127,7 @@ class Environment:
             return None
         if has_tools and harness.tool_access == "mcp":
             import envserver.workers.tools.mcp_route  # noqa: F401  (a second's import, kept off the running loop)
-        return Hosts(taskset, harness.toolsets, harness.config, runtime, config.retries.runtime)
+        return Hosts(taskset, harness.toolsets, harness.config, runtime, self.retries.runtime)
 
     @cached_property
     def needs(self) -> Needs:

@@ -124,7 +124,7 @@ class RolloutRun:
 
     async def play(self) -> None:
         try:
-            self.score = await self._job.services.config.retries.rollout.run(self._try)
+            self.score = await self._job.environment.retries.rollout.run(self._try)
         except RolloutFault:
             self._between = _GROUP
             return

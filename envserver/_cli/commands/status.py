@@ -13,7 +13,7 @@ from rich.text import Text
 
 from envserver._broker.config import Address
 from envserver._cli.commands import Command
-from envserver._cli.terminal import one_line, table
+from envserver._cli.terminal import clipped, one_line, table
 from envserver.protocol.client import Client
 from envserver.protocol.errors import ServerUnavailable
 from envserver.protocol.messages import DEFAULT_ADDRESS
@@ -22,6 +22,7 @@ from envserver.workers.options import Options
 
 _TIMEOUT = 5.0
 _REFRESH = 1.0
+_CODE_NOTES = {"old": "finishing on the old code", "new": "waiting for the reload"}
 
 # Pydantic keeps a deprecated method of that name, and warns of a field that hides it.
 warnings.filterwarnings("ignore", 'Field name "json" in "StatusSettings"')
@@ -83,10 +84,11 @@ def render(status: Status) -> str:
         ("  reward", _reward(recent)),
         ("  per rollout", ", ".join(stages) if recent.rollouts else "-"),
         *([("recording", _recording(status.recording))] if status.recording else []),
+        *([("reloads", str(status.reloads))] if status.reloads else []),
         ("bottleneck", f"{status.bottleneck}: {status.diagnosis}"),
         *(("problem", one_line(str(problem))) for problem in status.problems),
     ]
-    workers = [("worker", "running", "loop lag", "cpu", "memory", ""), *map(_worker_row, status.workers)]
+    workers = [("worker", "running", "loop lag", "cpu", "memory", "tasksets", ""), *map(_worker_row, status.workers)]
     tasksets = [("taskset", "rollouts", "reward", "truncated", "errors")]
     for name, totals in status.tasksets.items():
         errors = ", ".join(f"{kind} {count}" for kind, count in sorted(totals.errors.items())) or "0"
@@ -108,7 +110,8 @@ def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
         f"{vitals.loop_lag * 1000:.0f} ms",
         f"{vitals.cpu:.0%}",
         f"{vitals.memory_mb:.0f} MB",
-        "leaving" if vitals.leaving else "paused" if vitals.paused else "",
+        clipped(",".join(worker.tasksets), 40),
+        "leaving" if vitals.leaving else "paused" if vitals.paused else _CODE_NOTES.get(worker.code, ""),
     )
 
 

@@ -1,4 +1,7 @@
-"""The real scheduler and the real client ledger, over links that drop, repeat and reorder, between restarts."""
+"""The real scheduler and the real client ledger, over links that drop, repeat and reorder, between restarts.
+
+The workers serve unlike tasksets, and are replaced by reloads.
+"""
 
 from collections import Counter, defaultdict
 
@@ -13,7 +16,7 @@ from envserver.protocol import messages as wire
 from envserver.protocol.ledger import Ledger
 from envserver.protocol.policy import PolicyState
 from envserver.protocol.status import Outcome, Vitals
-from tests.support.scheduling import CATALOG, new_scheduler
+from tests.support.scheduling import catalog, new_scheduler, serve_config
 
 CLIENTS = (b"first", b"second")
 ACCEPTED = {
@@ -24,14 +27,16 @@ ACCEPTED = {
 }
 MODELS = (None, "a", "b")
 FAULTS = (None, Outcome(error="HostError"), Outcome(error="SandboxError", early=True), Outcome(error="ScoringError"))
+KINDS = (catalog(["a", "grouped"]), catalog("ab", b=2), catalog("b"))
 some = st.integers(0, 1000)
 
 
 class SimulatedWorker:
     """Follows the worker's side of docs/reference/wire.md. Its result repeats the request, so that a mix-up shows."""
 
-    def __init__(self, name, digest):
-        self.name, self.digest = name, digest
+    def __init__(self, name, digest, catalog, generation):
+        self.name, self.digest, self.catalog, self.generation = name, digest, catalog, generation
+        self.has_stopped = False
         self.epoch = self.seen = 0
         self.jobs = {}
         self.fault = None
@@ -42,11 +47,14 @@ class SimulatedWorker:
             if message.epoch != self.epoch:
                 self.epoch, self.seen, self.jobs = message.epoch, 0, {}
                 self.policy, self.models = PolicyState(), {}
-            return wire.Join(self.epoch, 3, CATALOG, self.digest)
-        if message.epoch == self.epoch:
+            return wire.Join(self.epoch, 3, self.catalog, self.digest, [], self.generation)
+        if isinstance(message, wire.Stop | wire.Refused):
+            self.has_stopped = True
+        elif message.epoch == self.epoch:
             if isinstance(message, wire.Assign | wire.Beat) and message.policy.revision > self.policy.revision:
                 self.policy, self.models = message.policy, message.models
             if isinstance(message, wire.Assign):
+                assert message.run.taskset in self.catalog.tasksets
                 self.jobs[message.ticket] = payload
             elif isinstance(message, wire.Beat):
                 self.seen = message.last_ticket
@@ -67,16 +75,20 @@ class Delivery(RuleBasedStateMachine):
         self.epoch = 0
         self.holders_file = []
         self.calls_waiting, self.pauses, self.broken_pauses, self.excused = set(), set(), set(), set()
+        self.workers, self.workers_started = [], 0
         self.restart_broker()
         self.ledgers = {peer: Ledger() for peer in CLIENTS}
-        self.workers = [SimulatedWorker(b"worker-%d" % number, self.digest) for number in range(2)]
-        self.workers_started = 2
+        self.workers += [self.new_worker(kind, None) for kind in KINDS]
         self.in_transit = []
         self.endings = defaultdict(list)
         self.requests = {}
         self.cancelled = {}
         for _ in range(2):
             self.good_second()
+
+    def new_worker(self, kind, generation):
+        self.workers_started += 1
+        return SimulatedWorker(b"worker-%d" % self.workers_started, self.digest, kind, generation)
 
     def post(self, direction, peer, message, payload=b""):
         [frames] = framing.pack([(message, payload)])
@@ -106,6 +118,8 @@ class Delivery(RuleBasedStateMachine):
         elif worker := next((worker for worker in self.workers if worker.name == peer), None):
             if answer := worker.receive(message, payload):
                 self.post("from worker", peer, answer)
+            if worker.has_stopped:
+                self.end_worker(worker, noticed=True)
         else:
             self.scheduler.worker_unreachable(peer)
         self.collect()
@@ -119,7 +133,9 @@ class Delivery(RuleBasedStateMachine):
                 self.endings[name].append(ending)
 
             self.requests[name] = peer, recipient
-            self.ledgers[peer].submit(wire.Run(0, taskset, 0, "group", n, priority=n % 2), name, recipient)
+            self.ledgers[peer].submit(
+                wire.Run(0, taskset, 0, f"group {len(self.requests) // 3}", n, priority=n % 2), name, recipient
+            )
         self.collect()
 
     @rule(peer=st.sampled_from(CLIENTS), model=st.sampled_from(MODELS), version=st.none() | st.integers(0, 3))
@@ -142,9 +158,9 @@ class Delivery(RuleBasedStateMachine):
         self.ledgers[peer].set_policy(on_answer, version, pausing, False, model)
         self.collect()
 
-    @rule(which=st.integers(0, 1), fault=st.sampled_from(FAULTS))
+    @rule(which=some, fault=st.sampled_from(FAULTS))
     def change_a_workers_health(self, which, fault):
-        self.workers[which].fault = fault
+        self.workers[which % len(self.workers)].fault = fault
 
     @rule(which=some)
     def cancel(self, which):
@@ -179,17 +195,38 @@ class Delivery(RuleBasedStateMachine):
             for ticket in list(worker.jobs):
                 self.post("from worker", worker.name, *worker.finish(ticket))
 
-    @rule(which=st.integers(0, 1), noticed=st.booleans())
+    @rule(which=some, noticed=st.booleans())
     def kill_worker(self, which, noticed):
+        self.end_worker(self.workers[which % len(self.workers)], noticed)
+        self.collect()
+
+    def end_worker(self, worker, noticed):
+        """A pool replaces it, unless a reload has retired that pool. Another host's always does."""
         if noticed:
-            self.scheduler.worker_exited(self.workers[which].name, "it was killed")
-        self.workers[which] = SimulatedWorker(b"worker-%d" % self.workers_started, self.digest)
-        self.workers_started += 1
+            self.scheduler.worker_exited(worker.name, "it is gone")
+        self.workers.remove(worker)
+        if worker.generation in (None, self.scheduler.state.generation, self.loading):
+            self.workers.append(self.new_worker(worker.catalog, worker.generation))
+
+    @rule(succeeds=st.booleans())
+    def begin_or_end_a_reload(self, succeeds):
+        generations, joined = self.scheduler.generations, self.scheduler.state.workers
+        if self.loading is None:
+            self.loading = generations.begin(serve_config())
+            self.workers += [self.new_worker(kind, self.loading) for kind in KINDS]
+            for _ in range(succeeds):
+                self.heartbeat()
+                self.deliver_in_order(100)
+            return
+        has_loaded = all(worker.name in joined for worker in self.workers if worker.generation == self.loading)
+        generations.commit(self.loading) if succeeds and has_loaded else generations.abandon(self.loading)
+        self.loading = None
         self.collect()
 
     @rule()
     def restart_broker(self):
-        self.epoch += 1
+        self.epoch, self.loading = self.epoch + 1, None
+        self.workers = [worker for worker in self.workers if worker.generation is None]  # its own go with it
         self.scheduler, self.digest = new_scheduler(self.epoch, max_in_flight=8, max_queued=12, client_lease=3)
         self.scheduler.await_holders(self.holders_file)
         # A lapse that the last broker did not live to report may be lost with it.
@@ -234,14 +271,17 @@ class Delivery(RuleBasedStateMachine):
         """Once the faults stop, everything ends, and nothing is left anywhere."""
         for worker in self.workers:
             worker.fault = None
+        if self.loading:
+            self.begin_or_end_a_reload(succeeds=False)
         for _ in range(40):
             self.good_second()
         self.nothing_ends_twice_or_wrongly()
         wanted = self.requests.keys() - self.cancelled.keys()
         assert {name: len(self.endings[name]) for name in wanted} == Counter(wanted)
         state = self.scheduler.state
-        assert not (state.clients or state.lanes or state.suspects or state.open or state.request_bytes)
+        assert not (state.clients or state.lanes or state.suspects or state.open or state.request_bytes or state.pinned)
         assert sorted(state.workers) == sorted(worker.name for worker in self.workers)
+        assert {worker.generation for worker in state.workers.values()} == {state.generation}
         assert not self.calls_waiting
         paused = {model for _, model in self.pauses}
         for worker in self.workers:

@@ -202,9 +202,7 @@ def test_a_worker_with_other_tasks_or_settings_is_refused():
     broker = Broker(1)
     other = CATALOG.tasksets | {"b": replace(CATALOG.tasksets["b"], fingerprint="other")}
     broker.join(1, replace(CATALOG, tasksets=other))
-    broker.join(
-        1, replace(CATALOG, tasksets=CATALOG.tasksets | {"b": replace(other["a"], fingerprint="b", code="x")}, code="x")
-    )
+    broker.join(1, replace(CATALOG, tasksets=CATALOG.tasksets | {"b": replace(other["a"], fingerprint="b", code="x")}))
     broker.join(1, digest="old")
     refusals = [command.message for command in broker.sent()]
     assert [refusal.code for refusal in refusals] == ["tasks_differ", "tasks_differ", "stale_config"]
