@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes.base import Sandbox
 from tests.docs.manual import example
@@ -68,6 +69,18 @@ async def test_a_pod_that_ends_is_scored_only_if_it_passed_its_own_limit(service
             assert await process.wait() == 137
         if is_scored:
             assert ((await runtime.run("true")).exit_code, await runtime.kill_all()) == (137, False)
+
+
+async def test_a_shared_folder_that_the_pod_already_has_is_not_copied(service, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folders = [shared_root() / name for name in ("mounted", "missing")]
+    async with pool_on(service) as pool:
+        runtime = await pool.acquire(Sandbox())
+        await runtime.write(f"{folders[0]}/agent", "the volume's")
+        for folder, wanted in zip(folders, (b"the volume's", b"the worker's"), strict=True):
+            folder.mkdir(parents=True)
+            (folder / "agent").write_text("the worker's")
+            assert await runtime.read(f"{await runtime.share(folder)}/agent") == wanted
 
 
 async def test_a_full_quota_makes_a_sandbox_wait(service):

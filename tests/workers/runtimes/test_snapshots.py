@@ -17,7 +17,7 @@ echo x > built/sealed/x; chmod 555 built/sealed; touch -d 2001-01-01 built/file;
 echo home > ~/mine; rm -f /project/README; setsid sleep 300 >/dev/null 2>&1 &
 """
 LOOK = """cd built; stat -c '%n %a %F' *; stat -c %Y file; cat link ~/mine sealed/x; ls /project/README 2>/dev/null
-grep -al 'sleep.300' /proc/$(cat ../pid)/cmdline 2>/dev/null; true"""
+grep -al 'sleep.30[0]' /proc/$(cat ../pid)/cmdline 2>/dev/null; true"""
 
 
 class Step:

@@ -12,6 +12,7 @@ from typing import Self
 
 from pydantic import ByteSize, Field, FilePath
 
+from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.runtimes.base import NoCapacity, Sandbox
 from envserver.workers.runtimes.blocking import run_blocking
@@ -106,6 +107,13 @@ class KubernetesRuntime(RemoteRuntime[KubernetesConfig]):
         if self._may_exist:
             await (await self._cluster()).delete_pod(self._name)
             self._may_exist = False
+
+    async def share(self, folder: Path) -> str:
+        """Skip the copy if a volume or the image already has the folder. Shared folders are named by their contents."""
+        path = folder.absolute()
+        if path.is_relative_to(shared_root()) and not (await self.run(["test", "-d", str(path)])).exit_code:
+            return str(path)
+        return await super().share(folder)
 
     async def ended_by_commands(self) -> bool:
         if self._verdict is None:

@@ -94,7 +94,8 @@ class RemoteRuntime(Runtime[ConfigT]):
         try:
             await self._store('mkdir -p "$1"', self.workdir, b"")
         except WriteError as error:
-            raise SandboxError(str(error), retryable=False) from None
+            reason = "the sandbox passed its own memory or disk limit as it started" if self._is_wrecked else str(error)
+            raise SandboxError(reason, retryable=False) from None
 
     async def stop(self) -> None:
         self._stopped = True
