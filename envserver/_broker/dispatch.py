@@ -5,72 +5,116 @@ import heapq
 from envserver._broker import health
 from envserver._broker.state import BrokerState, Job, Lane, Worker
 
+_MOST_SLACK = 7
+_SLACK_SHARE = 8
+"""A worker may get ahead of the roomiest by an eighth of the mean load, so that its assignments share an envelope."""
 
-def dispatch(state: BrokerState, max_undelivered_bytes: int) -> None:
-    if not state.queued or state.draining:
-        return
-    draining = _quarantine_suspects(state) if state.suspects else set()
-    open_workers = {
-        worker for worker in state.with_room if worker.takes_work and not _holds_suspects(worker)
-    } - draining
-    lanes = [lane for lane in state.lanes.values() if lane.client.result_bytes < max_undelivered_bytes]
-    choosers: dict[tuple[str, int, tuple[bytes, ...]], _Chooser] = {}
-    while open_workers and lanes:
-        lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_turn_order)
-        job, key = next(iter(lane.jobs)), (lane.taskset, lane.generation, lane.failed_on)
-        chooser = choosers.get(key) or choosers.setdefault(key, _Chooser(state, lane, open_workers))
-        if worker := chooser.choose(job):
-            state.start(job, worker)
-            lane.last_served = job.ticket
-            if worker.running >= worker.capacity:
-                open_workers.remove(worker)
-        if not worker or not lane.jobs:
-            lanes.remove(lane)
+_Heap = list[tuple[int, int, Worker]]
+"""Workers, the roomiest first. An entry may be out of date, and is put right when it comes to the top."""
+
+
+class Dispatcher:
+    """Keeps a heap of workers for each taskset, so that a dispatch looks only at those that have changed."""
+
+    def __init__(self, state: BrokerState, max_undelivered_bytes: int) -> None:
+        self._state = state
+        self._max_undelivered_bytes = max_undelivered_bytes
+        self._heaps: dict[tuple[str, int], _Heap] = {}
+
+    def dispatch(self) -> None:
+        state = self._state
+        if not state.queued or state.draining:
+            return
+        closed = _quarantine_suspects(state) & state.with_room if state.suspects else set()
+        self._update_heaps()
+        lanes = [lane for lane in state.lanes.values() if lane.client.result_bytes < self._max_undelivered_bytes]
+        choosers: dict[tuple[str, int, tuple[bytes, ...]], _Chooser] = {}
+        while lanes and len(closed) < len(state.with_room):
+            lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_turn_order)
+            job, key = next(iter(lane.jobs)), (lane.taskset, lane.generation, lane.failed_on)
+            chooser = choosers.get(key) or choosers.setdefault(key, self._chooser(lane, closed))
+            if worker := chooser.choose(job):
+                state.start(job, worker)
+                lane.last_served = job.ticket
+            elif not chooser.roomiest:
+                lanes = [each for each in lanes if (each.taskset, each.generation, each.failed_on) != key]
+                continue
+            if not worker or not lane.jobs:
+                lanes.remove(lane)
+
+    def _update_heaps(self) -> None:
+        state = self._state
+        for route, heap in list(self._heaps.items()):
+            if len(heap) > 4 * len(state.workers):  # mostly repeats, so it is built anew when it is next needed
+                del self._heaps[route]
+                continue
+            for worker in state.changed:
+                if worker.serves(*route):
+                    heapq.heappush(heap, _entry(worker))
+        state.changed.clear()
+
+    def _chooser(self, lane: Lane, closed: set[Worker]) -> "_Chooser":
+        state, route = self._state, (lane.taskset, lane.generation)
+        if lane.failed_on or lane.taskset in state.have_failed:  # health is relative, so every worker counts
+            allowed = health.available(state, *route)
+            ailing = health.ailing(allowed, lane.taskset)
+            allowed = health.best_for_rerun(allowed, lane.taskset, lane.failed_on) if lane.failed_on else allowed
+            return _Chooser(state, sorted(map(_entry, allowed)), closed, [each for each in allowed if each in ailing])
+        if route not in self._heaps:
+            self._heaps = {other: heap for other, heap in self._heaps.items() if other[1] >= state.generation}
+            self._heaps[route] = sorted(_entry(worker) for worker in state.with_room if worker.serves(*route))
+        return _Chooser(state, self._heaps[route], closed, [])
+
+
+def _entry(worker: Worker) -> tuple[int, int, Worker]:
+    return worker.running - worker.capacity, worker.number, worker
 
 
 class _Chooser:
     """Finds the roomiest of the workers that a lane's jobs may run on, during one dispatch."""
 
-    def __init__(self, state: BrokerState, lane: Lane, open_workers: set[Worker]) -> None:
+    def __init__(self, state: BrokerState, roomiest: _Heap, closed: set[Worker], ailing: list[Worker]) -> None:
+        """`closed` gathers the workers that have room, and yet take nothing more in this dispatch."""
+        self.roomiest = roomiest
         self._state = state
-        self._open = open_workers
-        self._ailing: set[Worker] = set()
-        taskset, generation = lane.taskset, lane.generation
-        if lane.failed_on or taskset in state.have_failed:  # health is relative, so full workers count too
-            allowed = health.available(state, taskset, generation)
-            self._ailing = health.ailing(allowed, taskset)
-            allowed = health.best_for_rerun(allowed, taskset, lane.failed_on) if lane.failed_on else allowed
-        else:
-            allowed = [worker for worker in open_workers if worker.serves(taskset, generation)]
-        self._roomiest = [(worker.running - worker.capacity, worker.number, worker) for worker in allowed]
-        heapq.heapify(self._roomiest)
-        self._trials = [worker for worker in allowed if worker in self._ailing] if self._ailing else []
+        self._closed = closed
+        self._ailing = set(ailing)
+        self._trials = ailing
+        self._slack = min(_MOST_SLACK, (state.running + state.queued) // (_SLACK_SHARE * len(state.workers)))
 
     def choose(self, job: Job) -> Worker | None:
         """Returns the worker on which the caller must now start this job, if any."""
+        state, roomiest, taskset = self._state, self.roomiest, job.run.taskset
         while self._trials:  # first, or a sick worker would get none while the others have room
             worker = self._trials.pop()
-            if worker in self._open and worker.fits(job) and health.begin_trial(self._state, worker, job.run.taskset):
+            is_free = worker in state.with_room and worker not in self._closed and not _holds_suspects(worker)
+            if is_free and worker.fits(job) and health.begin_trial(state, worker, taskset):
                 return worker
-        roomiest = self._roomiest
         while roomiest:
-            rank, index, worker = roomiest[0]
-            if (
-                worker not in self._open
-                or (worker.limits and not worker.is_within_limit(job))
-                or (worker in self._ailing and not health.has_share_left(worker, job.run.taskset))
-            ):
+            rank, _, worker = roomiest[0]
+            if worker not in state.with_room:
                 heapq.heappop(roomiest)
-            elif rank != worker.running - worker.capacity:  # another lane has given it work
-                heapq.heapreplace(roomiest, (worker.running - worker.capacity, index, worker))
-            elif worker.peer in job.failed_on and self._state.now < job.not_before:
+            elif worker.running - worker.capacity > rank + self._slack:
+                heapq.heapreplace(roomiest, _entry(worker))
+            elif worker in self._closed or not worker.takes_work or _holds_suspects(worker):
+                self._closed.add(self._set_aside())
+            elif (worker.limits and not worker.is_within_limit(job)) or (
+                worker in self._ailing and not health.has_share_left(worker, taskset)
+            ):
+                self._set_aside()
+            elif worker.peer in job.failed_on and state.now < job.not_before:
                 return None
             elif not worker.fits(job):
-                self._open.remove(worker)  # smaller jobs must not overtake, or groups starve
+                self._closed.add(self._set_aside())  # smaller jobs must not overtake, or groups starve
             else:
-                heapq.heapreplace(roomiest, (rank + job.run.n, index, worker))
                 return worker
         return None
+
+    def _set_aside(self) -> Worker:
+        """Takes the top worker off the heap, until the next dispatch."""
+        worker = heapq.heappop(self.roomiest)[2]
+        self._state.changed.add(worker)
+        return worker
 
 
 def _turn_order(lane: Lane) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from envserver._broker import diagnosis, health, problems
 from envserver._broker.clients import ClientHandler
 from envserver._broker.config import ServeConfig
-from envserver._broker.dispatch import dispatch
+from envserver._broker.dispatch import Dispatcher
 from envserver._broker.generations import Generations
 from envserver._broker.inquiries import Inquiries
 from envserver._broker.policy import PolicyHandler
@@ -34,7 +34,7 @@ class Scheduler:
         self._workers = WorkerHandler(self.state, self._tally, self.generations, config)
         self._policy = PolicyHandler(self.state, config.broker.client_lease, bool(config.worker_bind))
         self._inquiries = Inquiries(self.state)
-        self._max_undelivered_bytes = config.broker.max_undelivered_mb << 20
+        self._dispatcher = Dispatcher(self.state, config.broker.max_undelivered_mb << 20)
         self._reported: dict[tuple[str, str], Problem] = {}
 
     def from_client(self, peer: bytes, message: wire.FromClient, payload: bytes = b"") -> None:
@@ -102,7 +102,7 @@ class Scheduler:
 
     def commands(self) -> list[Command]:
         """Returns the commands for the events so far. Call it once per batch of events, so dispatch sees them all."""
-        dispatch(self.state, self._max_undelivered_bytes)
+        self._dispatcher.dispatch()
         self._policy.confirm()
         commands, self.state.commands = self.state.commands, []
         return commands

@@ -208,6 +208,8 @@ class BrokerState:
         self.workers: dict[bytes, Worker] = {}
         self.with_room: set[Worker] = set()
         """Those below their capacity, so that dispatch need not look at the rest."""
+        self.changed: set[Worker] = set()
+        """Those that may take more than the last dispatch knew."""
         self.lanes: dict[LaneKey, Lane] = {}
         self.suspects: OrderedDict[Job, None] = OrderedDict()
         """Queued jobs that were on two or more workers as they died. They run apart from other work."""
@@ -337,6 +339,8 @@ class BrokerState:
         worker.running += change
         if worker.running < worker.capacity:
             self.with_room.add(worker)
+            if change < 0:
+                self.changed.add(worker)
         else:
             self.with_room.discard(worker)
         if worker.limits:

@@ -100,6 +100,7 @@ class WorkerHandler:
                 job.max_peers = max(1, len(jobs) // _PEER_DIVISOR)
             self._requeue(job)
         state.with_room.discard(worker)
+        state.changed.discard(worker)
 
     def _requeue(self, job: Job) -> None:
         if job.overdue is None:
@@ -127,6 +128,7 @@ class WorkerHandler:
         worker = Worker(peer, join.capacity, number, generation, frozenset(catalog.tasksets), catalog.concurrency)
         state.workers[peer] = worker
         state.with_room.add(worker)
+        state.changed.add(worker)
         self._send(peer, state.beat())
 
     def _finished(self, worker: Worker, finished: wire.Finished, payload: bytes) -> None:
