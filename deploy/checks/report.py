@@ -18,7 +18,9 @@ def run(*command: str | Path, env: Mapping[str, str] | None = None, cwd: Path = 
 
 
 @contextmanager
-def daemon(command: list[str], folder: Path, env: Mapping[str, str] | None = None) -> Iterator[None]:
+def daemon(
+    command: list[str], folder: Path, env: Mapping[str, str] | None = None, is_killed: bool = False
+) -> Iterator[None]:
     """Runs for the length of the block. If it has died by then, the end of its log is shown."""
     path = folder / f"{command[0]}.log"
     with path.open("w") as log, subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log) as process:
@@ -27,7 +29,7 @@ def daemon(command: list[str], folder: Path, env: Mapping[str, str] | None = Non
         finally:
             if process.poll() is not None:
                 print(path.read_text()[-3000:])
-            process.terminate()
+            process.kill() if is_killed else process.terminate()
 
 
 def check(holds: object, claim: str) -> None:
