@@ -26,6 +26,16 @@ _NEVER_RUN_ON_REAL_DATA = (
     *("wiki-search", "wikispeedia"),
 )
 """Built-in tasksets that are tested only on data written in their format. docs/status.md has the details."""
+_RUN_ON = {
+    "code": "HumanEval",
+    "gsm8k": "its test split",
+    "math": "300 problems of MATH-500",
+    "gym": "GEM's games",
+    "nemo-gym": "NeMo Gym's servers and example rows",
+    "openenv": "OpenEnv's examples",
+    "verifiers": "the examples of verifiers 0.4",
+}
+"""The real data that built-in tasksets have met."""
 
 
 class ListSettings(Options):
@@ -74,6 +84,8 @@ def _kinds_of(name: str) -> list[plugins.Kind]:
 
 def _description(kind: plugins.Kind, name: str, cls: type[Any]) -> str:
     first_line = one_line((cls.__doc__ or "").strip().partition("\n")[0])
+    if kind == "taskset" and name in _RUN_ON:
+        return f"{first_line} (Has run on {_RUN_ON[name]}.)"
     untried = kind == "taskset" and name in _NEVER_RUN_ON_REAL_DATA
     return f"{first_line} (Never run on its real data.)" if untried else first_line
 
