@@ -64,7 +64,16 @@ class Blame:
             return
         if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
             return
+        if faults := _faults_in(error):  # a task group must not turn a lost sandbox into the author's or policy's error
+            fault = min(faults, key=lambda each: each.may_be_provoked)
+            raise fault from fault.__cause__
         raise self._fault(f"{self._what} raised {explain(error)}") from error
+
+
+def _faults_in(error: BaseException) -> list[RolloutFault]:
+    if isinstance(error, BaseExceptionGroup):
+        return [fault for each in error.exceptions for fault in _faults_in(each)]
+    return [error] if isinstance(error, RolloutFault) else []
 
 
 async def call(function: Callable[..., Any], *arguments: Any) -> Any:

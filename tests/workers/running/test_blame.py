@@ -1,5 +1,6 @@
 """A host's trouble leaves no reward, and a policy's own act cannot get rid of one."""
 
+import asyncio
 import os
 import resource
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import pytest
 
 from envserver import Judge, Task, Taskset, TasksetConfig, Toolset, reward
+from envserver.workers.errors import SandboxError
 from tests.support import shell_task
 from tests.support.conversations import chat_for, converse
 from tests.support.engine import Fail, Say, StandIn
@@ -79,6 +81,36 @@ async def test_a_worker_out_of_descriptors_is_the_hosts_fault(taskset):
     with StandIn(lambda body: Say("0", [("look", {})] * (len(body["messages"]) == 1))) as engine:
         output = await rollout(taskset, engine.url, floor_reward=0)
     assert (output.reward, output.error.type) == (None, "HostError")
+
+
+async def lose_the_sandbox_in_a_task_group():
+    async def lose():
+        raise SandboxError("it is gone")
+
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(lose())
+
+
+class Gatherer(Toolset):
+    async def look(self) -> str:
+        """Run commands together."""
+        await lose_the_sandbox_in_a_task_group()
+
+
+class ToolGathers(Plain):
+    toolsets = (Gatherer,)
+
+
+class RewardGathers(Plain):
+    async def number(self, task, rollout):
+        await lose_the_sandbox_in_a_task_group()
+
+
+@pytest.mark.parametrize("taskset", [ToolGathers, RewardGathers])
+async def test_a_fault_keeps_its_type_through_a_task_group(taskset):
+    with StandIn(lambda body: Say("0", [("look", {})] * (len(body["messages"]) == 1))) as engine:
+        output = await rollout(taskset, engine.url, floor_reward=0)
+    assert (output.reward, output.error.type) == (None, "SandboxError")
 
 
 class Judged(Plain):
