@@ -75,6 +75,10 @@ class Grader(asyncio.Protocol):
         count = take_permits(self._permits, len(self.calls)) if len(self.calls) > 1 else 0
         return [self.calls.pop() for _ in range(count)][::-1]
 
+    def excuse(self, seconds: float) -> None:
+        """Give the running call this much more time."""
+        self._began = min(self._began + seconds, time.monotonic())
+
     def check(self) -> None:
         """Kills the process if its call is abandoned, or is late at two checks in a row.
 

@@ -26,6 +26,8 @@ from envserver.workers.user_code import explain
 _QUICK = 0.0005
 _FULL_BATCH = 32
 _CHECK_EVERY = 0.01
+_STALL = 0.5
+"""Seconds by which a check must be late for the host, and so the graders too, to count as having stood still."""
 _SLOW_CALL = 0.05
 """Seconds for which a call may wait behind others in a batch, or with no grader finishing, before it gets its own."""
 
@@ -42,7 +44,7 @@ class Graders:
         self._gathered: list[Call] = []
         self._has_batch: Grader | None = None
         self._singles: deque[Call] = deque()
-        self._last_progress = 0.0
+        self._last_progress = self._checked_at = 0.0
         self._dispatching: asyncio.Handle | None = None
         self._checking: asyncio.TimerHandle | None = None
         if functions:
@@ -76,7 +78,7 @@ class Graders:
         (self._gathered if function in self._quick else self._singles).append(call)
         self._dispatching = self._dispatching or loop.call_soon(self._dispatch)
         if self._checking is None:
-            self._last_progress = time.monotonic()  # the wait starts now, however long the graders sat idle
+            self._last_progress = self._checked_at = time.monotonic()  # however long the graders sat idle
             self._checking = loop.call_later(_CHECK_EVERY, self._check)
         answer = await call.answer
         try:
@@ -116,6 +118,10 @@ class Graders:
 
     def _check(self) -> None:
         now = time.monotonic()
+        if (stood_still := now - self._checked_at - _STALL) > 0:
+            for grader in self._all:
+                grader.excuse(stood_still)
+        self._checked_at = now
         if self._closed:
             for call in self._waiting():
                 call.answer.set_exception(provoked(ScoringError("the graders have been closed"), False))

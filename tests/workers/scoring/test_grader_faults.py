@@ -36,6 +36,8 @@ def act(task, rollout):
     match kind:
         case "nap":
             time.sleep(0.06)
+        case "wait":
+            time.sleep(number)
         case "spin":
             while True:
                 pass
@@ -156,6 +158,18 @@ def test_time_that_the_worker_s_loop_loses_is_not_the_reward_s(play, kind, size)
             await asyncio.sleep(0)
             time.sleep(0.015)
         assert await call == 7
+
+    play(scenario)
+
+
+def test_a_reward_that_was_waiting_while_the_host_stood_still_is_not_late(play):
+    async def scenario(grade):
+        await grade("quick")
+        call = grade("wait", 2.2, timeout=1.5)
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        time.sleep(2)
+        assert await call == 2.2
 
     play(scenario)
 
