@@ -228,7 +228,7 @@ class Stream:
         current = self._connection.ledger.policy_version(self._order.model or self._info.endpoint.model)
         for output in outputs:
             message = staleness_message(output.policy_version, current, self._order.max_staleness)
-            if message and output.trajectory and not output.errors:
+            if message and not output.errors and not all(turn.replayed for turn in output.trajectory):
                 void(output, RolloutError("StaleRollout", message, "delivery"))
 
 

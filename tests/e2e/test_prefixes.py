@@ -40,3 +40,5 @@ def test_a_prefix_names_its_own_taskset_and_task_and_a_stale_rollout_can_be_fini
         assert (stale.error.type, len(stale.trajectory)) == ("StaleRollout", 1)
         [finished] = client.rollouts([stale.prefix()], max_staleness=0)
         assert (finished.reward, finished.policy_version) == (parents[0].reward, 2)
+        [replayed] = client.rollouts([finished.prefix()], max_staleness=0)  # it samples nothing, so nothing is stale
+        assert (replayed.reward, replayed.branches) == (finished.reward, [])
