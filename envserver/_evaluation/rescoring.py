@@ -1,11 +1,11 @@
 """Scores a saved run again, by replaying each rollout in today's environment."""
 
 import asyncio
+import contextlib
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,11 @@ _SHOWN = 10
 
 class _Request(msgspec.Struct):
     task: dict[str, Any] | None = None
+
+
+class _Member(msgspec.Struct, frozen=True):
+    task: str
+    group_id: str
 
 
 class _Recorded(msgspec.Struct):
@@ -74,10 +79,10 @@ class Rescorer:
         self._concurrency = concurrency
 
     async def rescore(self, folder: Path, write: Callable[[bytes], object]) -> None:
-        """Pass `write` the lines of the new run, in the old one's order."""
+        """Pass `write` the lines of the new run, in the old one's order, but for a group that is scored together."""
         running: deque[asyncio.Task[bytes]] = deque()
         async with asyncio.TaskGroup() as tasks:
-            for group in self._groups(self._read(folder / RESULTS)):
+            for group in self._groups(folder / RESULTS):
                 running.append(tasks.create_task(self._lines(group)))
                 if len(running) >= self._concurrency:
                     write(await running.popleft())
@@ -95,11 +100,15 @@ class Rescorer:
                     output.inline_task = request.task if request else output.inline_task
                     yield output
 
-    def _groups(self, outputs: Iterable[RolloutOutput]) -> Iterator[list[RolloutOutput]]:
-        """Keep a group together if it is scored together. Its rollouts were then saved together too."""
-        if not self._environment.rubric.scores_groups:
-            return ([output] for output in outputs)
-        return (list(group) for _, group in groupby(outputs, lambda output: (output.task, output.group_id)))
+    def _groups(self, path: Path) -> Iterator[list[RolloutOutput]]:
+        """Gather a group if it is scored together. A run from before its group reward has its rollouts scattered."""
+        sizes = _group_sizes(path) if self._environment.rubric.scores_groups else Counter()
+        gathered: defaultdict[_Member, list[RolloutOutput]] = defaultdict(list)
+        for output in self._read(path):
+            gathered[key := _Member(output.task, output.group_id)].append(output)
+            if len(gathered[key]) >= sizes[key]:
+                yield gathered.pop(key)
+        yield from gathered.values()
 
     async def _lines(self, group: list[RolloutOutput]) -> bytes:
         due = [output for output in group if output.task == self._saved_name and _ran_to_its_end(output)]
@@ -120,6 +129,15 @@ class Rescorer:
         run = Run(0, self._environment.name, first.example_id, first.group_id, len(group))
         spec = RunSpec(state_columns=list(first.state), task=first.inline_task)
         return await run_job(Job(run, spec, 1, self._environment, self._services, prefixes=prefixes))
+
+
+def _group_sizes(path: Path) -> Counter[_Member]:
+    sizes: Counter[_Member] = Counter()
+    with path.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                sizes[msgspec.json.decode(line, type=_Member)] += 1
+    return sizes
 
 
 def _ran_to_its_end(output: RolloutOutput) -> bool:

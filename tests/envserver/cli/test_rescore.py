@@ -56,6 +56,8 @@ def test_unchanged_code_gives_the_same_run_and_changed_code_shows_what_changed(c
     for name in ("rollout_id", "reward", "metrics", "branches", "trajectory", "completion", "timing"):
         assert [getattr(output, name) for output in same] == [getattr(output, name) for output in saved]
 
+    lines = (results := tmp_path / "run/results.jsonl").read_text().splitlines(keepends=True)
+    results.write_text("".join(lines[::2] + lines[1::2]))  # groups are gathered again, wherever their rollouts are
     (tmp_path / "files.py").write_text(TASKSET.format(weight=10))
     with StandIn(lambda body: "Verdict: no") as judge:
         printed = cli.output("rescore", "run", "--taskset", "files.py", "-o", "new", "--inference-url", judge.url)
