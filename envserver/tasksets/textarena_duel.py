@@ -25,6 +25,7 @@ class DuelConfig(ReplyConfig):
 class DuelState(State):
     config: DuelConfig = DuelConfig()
     moves: int = 0
+    sampled: list[int] = [0, 0]  # noqa: RUF012
     scores: tuple[float, float] = (0.0, 0.0)
 
 
@@ -44,7 +45,9 @@ class TakeTurns(Harness[HarnessConfig]):
             # Until it has moved, so that a player who runs into a limit or crashes the game does not get a draw.
             state.scores = (1.0, -1.0) if player else (-1.0, 1.0)
             histories[player].append({"role": "user", "content": news or "Your move."})
-            histories[player].append((await episode.agent(PLAYERS[player]).complete(histories[player])).message)
+            reply = await episode.agent(PLAYERS[player]).complete(histories[player])
+            histories[player].append(reply.message)
+            state.sampled[player] += reply.usage.completion_tokens
             state.moves += 1
             try:
                 if game.play(read_move(rollout, state.config)):
@@ -76,7 +79,12 @@ class TextArenaDuel(Taskset[GameTask, DuelConfig]):
 
     @reward
     async def outcome(self, task: GameTask, rollout: Rollout[DuelState]) -> dict[str, float]:
-        return dict(zip(PLAYERS, rollout.state.scores, strict=True))
+        scores, (first, second) = rollout.state.scores, rollout.state.sampled
+        if rollout.stop_condition == "max_turns":  # whoever starts gets there first, however well it plays
+            scores = (0.0, 0.0)
+        elif rollout.stop_condition == "timeout":  # they share the time, so one could use it up for the other's turn
+            scores = (float(first < second) - (first > second), float(first > second) - (first < second))
+        return dict(zip(PLAYERS, scores, strict=True))
 
     @metric
     async def moves(self, task: GameTask, rollout: Rollout[DuelState]) -> float:

@@ -1,6 +1,7 @@
 import pytest
 
 from envserver import ConfigError
+from envserver.workers.timing.time_limit import TimeLimit
 from tests.support.engine import StandIn
 from tests.support.rollouts import rollout
 
@@ -22,9 +23,19 @@ async def test_each_side_gets_its_own_result(moves, rewards):
     assert [(branch.agent, branch.reward) for branch in output.branches] == list(output.rewards.items())
 
 
-async def test_a_player_that_runs_into_a_limit_loses():
-    output = await play("0314", limits={"max_turns": 2})
-    assert (output.rewards, output.stop_condition) == ({"player-0": -1, "player-1": 1}, "max_turns")
+@pytest.mark.parametrize(
+    ("limits", "rewards"), [({"max_output_tokens": 22}, [-1, 1]), ({"max_turns": 2}, [0, 0])], ids=["tokens", "turns"]
+)
+async def test_a_player_loses_by_its_tokens_but_not_for_having_started(limits, rewards):
+    output = await play("0314", limits=limits)
+    assert (list(output.rewards.values()), output.stop_condition) == (rewards, *limits)
+
+
+async def test_a_player_cannot_win_by_using_up_the_shared_time(monkeypatch):
+    with StandIn(lambda body: "I play [0]") as engine:
+        monkeypatch.setattr(TimeLimit, "is_spent", property(lambda limit: bool(engine.calls)))  # by the first move
+        output = await rollout("textarena-duel", engine.url)
+    assert (output.rewards, output.stop_condition) == ({"player-0": -1, "player-1": 1}, "timeout")
 
 
 async def test_a_player_does_not_see_the_others_cards():
