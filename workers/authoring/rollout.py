@@ -125,7 +125,7 @@ class Rollout(Generic[StateT]):
 
     @property
     def agents(self) -> dict[str, Agent]:
-        """The part of each agent that the harness has used, trained or not, by its name."""
+        """The part of each agent, trained or not, by its name. One of the taskset's that never spoke has it empty."""
         if not self._record.trees:
             return {POLICY: Agent(self.messages, self.reply)} if self.messages else {}
         return {name: Agent(tree.conversation(tree.main), tree.reply) for name, tree in self._record.trees.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from envserver.workers.authoring.rollout import Rollout
+from envserver.workers.authoring.rollout import Rollout, record_of
 from envserver.workers.options import describe
 
 
@@ -37,24 +37,30 @@ class StateGuard:
         """Run a block alone, in order of arrival, and undo its changes if they are invalid or it is cut off.
 
         Checking at the end, and not on assignment, also catches `state.items.append(...)`, and allows an update that
-        spans two fields.
+        spans two fields. Its credit is undone with it, or a reward that the state allows once could be had again.
         """
         async with self._turn:
             state = self._rollout.state
             if not isinstance(state, State):
                 yield
                 return
-            before = _values(state)
+            before, credits = _values(state), record_of(self._rollout).credits
+            had = len(credits)
+
+            def undo() -> None:
+                self._set(state, before)
+                del credits[had:]
+
             try:
                 yield
             except (asyncio.CancelledError, TimeoutError):
-                self._set(state, before)
+                undo()
                 raise
             finally:
                 try:
                     self._set(state, _values(self._rollout.state))
                 except Exception as error:  # a validator may raise anything
-                    self._set(state, before)
+                    undo()
                     reason = describe(error) if isinstance(error, ValidationError) else repr(error)
                     raise InvalidState(f"the state refused this update ({reason})") from None
 

@@ -52,6 +52,8 @@ class Agents:
         self._services = services
         self._rollout = rollout
         self._record = record_of(rollout)
+        if names != (POLICY,):  # a reward that failed over a silent agent would let the other escape its score
+            self._record.trees = {name: MessageTree([], []) for name in names}
 
     def session(self, name: str | None = None, train: bool | None = None, model: str | None = None) -> Session:
         """Return an agent's session, which its first use makes. With no name, it is the taskset's first agent's."""
@@ -100,6 +102,10 @@ class Agents:
         return [name for name in self.names if name in named or (name in self.traces and self.traces[name].turns)]
 
     # What a session calls.
+
+    @property
+    def turns(self) -> int:
+        return self._rollout.turns
 
     def show_messages(self, trace: Trace) -> None:
         graph, record = trace.graph, self._record

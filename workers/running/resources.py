@@ -27,7 +27,7 @@ from envserver.workers.runtimes import host_health
 from envserver.workers.runtimes.base import Runtime, Sandbox, uninterrupted
 from envserver.workers.runtimes.process import KILLED
 from envserver.workers.session.outcome import Outcome
-from envserver.workers.session.session import CallSettings, Session
+from envserver.workers.session.session import CallSettings, RolloutStopped, Session
 from envserver.workers.timing.time_limit import TimeLimit, was_frozen_since
 from envserver.workers.tools.conversation import Conversation
 from envserver.workers.tools.hosts import Call, Host, Visit
@@ -109,6 +109,7 @@ class RolloutResources:
     async def close(self) -> None:
         """Run the teardowns, latest first, and then destroy the sandbox. Cancelling the caller cuts neither short."""
         self.is_closing = True
+        self.outcome.abandon()
         try:
             if self._closers or self._starting_runtime:  # most rollouts hold nothing
                 await uninterrupted(self._close_all())
@@ -204,6 +205,12 @@ class RolloutResources:
     def on_close(self, close: Callable[[], Awaitable[object]]) -> None:
         self._closers.append(close)
 
+    async def _ask_user(self, model: SideModel, messages: list[Message]) -> Answer:
+        if self.agents.replay and (reason := self.agents.replay.cut_short_by):
+            self.outcome.stop(reason)
+            raise RolloutStopped(reason)
+        return await self.ask("user", model, messages)
+
     async def _stop_reason(self) -> str | None:
         for stop in self._environment.stops:
             if await self.call_hook(stop.name, stop.method, self._environment.timeout.score):
@@ -242,7 +249,7 @@ class RolloutResources:
                 self.tools.add(host, await self._open_host(host), config.max_output)
         if hosts.user:
             call, model = await self._open_host(hosts.user), self._environment.taskset.config.user
-            self._user = Conversation(hosts.user, call, partial(self.ask, "user", model), self._state)
+            self._user = Conversation(hosts.user, call, partial(self._ask_user, model), self._state)
             messages = prompt_messages(self.task)
             self._user.hear(messages)
             if not messages or messages[-1].get("role") in ("system", "assistant"):

@@ -46,6 +46,11 @@ class Outcome:
         self.fault = self.fault or fault
         self.time_limit.fire()
 
+    def abandon(self) -> None:
+        """Refuse further model calls, since a crashed or cancelled harness may have left tasks running."""
+        if not self.is_over:
+            self.fault = HarnessError("the rollout is over")
+
     def record_reply(self, cut_by: str | None, *, is_main: bool) -> None:
         """Note whether a limit cut a reply short. That does not end the rollout, since an agent may go on."""
         self._rollout.is_truncated |= cut_by is not None

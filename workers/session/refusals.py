@@ -36,6 +36,15 @@ async def reply_is_to_blame(
     return False
 
 
+async def takes_a_greeting(like: ModelRequest, generate: Callable[[ModelRequest], Awaitable[Generation]]) -> bool:
+    """True if a request with these settings succeeds when its one message is harmless."""
+    try:
+        await generate(replace(like, messages=[{"role": "user", "content": "Reply with OK."}]))
+    except (RolloutFault, ContextOverflow):
+        return False
+    return True
+
+
 def _with_harmless_reply(messages: list[Message], index: int) -> list[Message]:
     """Replace the reply's text with "OK.". Keep its keys, so that an engine that rejects a key still rejects it."""
     reply, later = dict(messages[index]), messages[index + 1 :]

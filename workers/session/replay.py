@@ -9,6 +9,7 @@ from envserver.workers.inference.calls import Generation, Tokens
 from envserver.workers.serializable import to_serializable
 
 _SHOWN = 200
+_CUTS_OFF_A_USER = ("timeout", "context_length")
 
 
 class _Recorded(NamedTuple):
@@ -94,6 +95,12 @@ class Replay:
         if reason == "completed":
             self._diverge("it asks the model for more turns than were recorded")
         return reason
+
+    @property
+    def cut_short_by(self) -> str | None:
+        """What kept the earlier rollout from making another call, if it has to end here too."""
+        reason = self.prefix.rollout.stop_condition
+        return reason if self.prefix.replay_only and not self._due and reason in _CUTS_OFF_A_USER else None
 
     def check_all_replayed(self) -> None:
         """Raise if the harness has ended with recorded turns left over."""

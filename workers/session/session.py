@@ -20,7 +20,7 @@ from envserver.workers.options import nearest
 from envserver.workers.session.limits import could_overshoot, room
 from envserver.workers.session.main_conversation import MainConversation
 from envserver.workers.session.outcome import Outcome
-from envserver.workers.session.refusals import could_be_about_text, is_refusal, reply_is_to_blame
+from envserver.workers.session.refusals import could_be_about_text, is_refusal, reply_is_to_blame, takes_a_greeting
 from envserver.workers.session.replay import Replay
 from envserver.workers.session.trace import Trace
 
@@ -54,6 +54,10 @@ class SessionOwner(Protocol):
     """Returns the name of the first `@stop` method that is true."""
     prompt: str | list[Message] | None
     replay: Replay | None
+
+    @property
+    def turns(self) -> int:
+        """How many the trained agents have taken between them."""
 
     def show_messages(self, trace: Trace) -> None:
         """Let the taskset see the messages that have been added to `trace`."""
@@ -128,7 +132,7 @@ class Session:
             options = (like.options or {}) | (options or {})
             request = replace(request, options=options, trained=False, api_key=like.api_key)
         try:
-            if self._owner.stop_reason and trace.turns and (reason := await self._owner.stop_reason()):
+            if self._owner.stop_reason and self._owner.turns and (reason := await self._owner.stop_reason()):
                 self._stop(reason, truncated=False)
             recorded = self._recorded_reply(self._owner.replay, node) if self._owner.replay else None
             request, limited_by = (request, "max_tokens") if recorded else await self._admit(request, node)
@@ -217,14 +221,19 @@ class Session:
             limit.release(began)
 
     async def _fail(self, fault: RolloutFault, request: ModelRequest, node: int, untrusted: bool) -> NoReturn:
-        if self.trace.turns and request.trained and could_be_about_text(fault):
-            turn, later = self.trace.continued(node)
+        if self._owner.turns and could_be_about_text(fault):
+            turn, later = self.trace.continued(node) if request.trained else (None, 0)
             if turn and await reply_is_to_blame(request, len(request.messages) - later - 1, self._generate):
                 self._stop("unreadable_reply")
-            if untrusted and is_refusal(fault):
+            if untrusted and is_refusal(fault) and await self._is_known_to_answer():
                 raise CallRefused(str(fault)) from None
         self._outcome.fail(provoked(fault) if could_be_about_text(fault) else fault)
         raise fault
+
+    async def _is_known_to_answer(self) -> bool:
+        """Whether this agent's model takes other calls. If it takes none, a refusal is the operator's doing."""
+        like = self._settings.untrained
+        return like is None or bool(self.trace.turns) or await takes_a_greeting(like, self._generate)
 
     def _record(
         self,

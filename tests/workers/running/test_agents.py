@@ -1,5 +1,7 @@
 """Several agents in one rollout, and credit for single turns."""
 
+import asyncio
+
 import aiohttp
 import pytest
 
@@ -7,16 +9,19 @@ from envserver import (
     Harness,
     HarnessConfig,
     Sandbox,
+    State,
     Task,
     Taskset,
     TasksetConfig,
+    Toolset,
     group_reward,
     reward,
+    stop,
     to_arrays,
 )
 from tests.support import coins
 from tests.support.conversations import assert_exact, user
-from tests.support.engine import Say, StandIn
+from tests.support.engine import Fail, Say, StandIn
 from tests.support.rollouts import name_of, rollout, worker
 
 
@@ -120,7 +125,7 @@ async def test_a_dict_needs_a_number_for_each_agent(value):
 async def test_an_agent_may_have_copies_and_another_may_never_move():
     class BestOfTwo(Duel):
         async def win(self, task, rollout):
-            return {name: float(agent.reply == "re: a#2") for name, agent in rollout.agents.items()}
+            return {name: float(agent.reply == "re: a#2") for name, agent in rollout.agents.items() if agent.messages}
 
     async def run(episode):
         for name in ("a", "a#2"):
@@ -128,6 +133,86 @@ async def test_an_agent_may_have_copies_and_another_may_never_move():
 
     with StandIn(echo) as engine:
         assert (await rollout(BestOfTwo, engine.url, harness=harness(run))).rewards == {"a": 0.5, "a#2": 1.5}
+
+
+async def test_a_stop_comes_before_an_agents_first_turn_and_a_reward_still_finds_that_agent():
+    class Sudden(Duel):
+        @stop
+        async def at_once(self, task, rollout):
+            return True
+
+    async def alone(episode):
+        await episode.agent("a").complete([user("Play.")])
+
+    for play in (duel, alone):
+        with StandIn(echo) as engine:
+            output = await rollout(Sudden, engine.url, harness=harness(play))
+        assert output.info["replies"] == {"a": "re: Play.", "b": ""}
+
+
+@pytest.mark.parametrize(("train", "refused", "reward"), [(True, "bad", 0.5), (False, "bad", 1.5), (False, "", None)])
+async def test_a_bad_first_call_as_another_agent_is_no_escape_unless_its_model_takes_none(train, refused, reward):
+    async def run(episode):
+        await episode.agent("a").complete([user("Play.")])
+        engine.script = lambda body: Fail(400) if refused in body["messages"][0]["content"] else "OK"
+        episode.agent("b", train=train)
+        access = await episode.proxy("b")
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {access.secret}"}) as http:
+            await http.post(f"{access.url}/v1/chat/completions", json={"messages": [user("bad")]})
+
+    with StandIn(echo) as engine:
+        assert (await rollout(Duel, engine.url, harness=harness(run))).reward == reward
+
+
+async def test_an_agent_that_a_crashed_harness_left_running_is_refused():
+    left, may_go_on = [], asyncio.Event()
+
+    async def run(episode):
+        async def play():
+            await may_go_on.wait()
+            await session.complete([user("Play.")])
+
+        session = episode.agent("b")
+        left.append(asyncio.create_task(play()))
+        raise ValueError
+
+    with StandIn() as engine:
+        async with worker(Duel, engine.url, harness=harness(run)) as run_one:
+            await run_one()
+            may_go_on.set()
+            with pytest.raises(Exception, match="the rollout is over"):
+                await left[0]
+    assert not engine.calls
+
+
+class Purse(State):
+    is_paid: bool = False
+    coins: int = 0
+
+
+class Chest(Toolset):
+    timeout = 0.05
+
+    async def open(self, rollout, how: str) -> str:
+        """Open the chest."""
+        if not rollout.state.is_paid:
+            rollout.state.is_paid = True
+            rollout.credit(1)
+        if how == "slowly":
+            await asyncio.Event().wait()
+        rollout.state.coins = "many" if how == "greedily" else 1
+        return "open"
+
+
+async def test_credit_is_undone_with_the_state_so_that_it_cannot_be_had_twice():
+    class Treasure(Taskset[Task, TasksetConfig]):
+        state, toolsets = Purse, (Chest,)
+        load_tasks, showed_up = Duel.load_tasks, Duel.showed_up
+
+    replies = iter([*(Say(tool_calls=[("open", {"how": how})]) for how in ("slowly", "greedily", "well")), "Done."])
+    with StandIn(lambda body: next(replies)) as engine:
+        output = await rollout(Treasure, engine.url)
+    assert ([turn.credit for turn in output.trajectory], output.reward) == ([0, 0, 1, 0], 1.5)
 
 
 async def test_each_agent_has_a_proxy_secret_of_its_own():

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from envserver import Harness, HarnessConfig, State, Task, Taskset, TasksetConfig, Toolset, reward, to_arrays
 from tests.support import coins
 from tests.support.conversations import assert_exact, through, user
-from tests.support.engine import Say, StandIn
+from tests.support.engine import Fail, Say, StandIn
 from tests.support.rollouts import name_of, worker
 from tests.support.token_engine import Sample, TokenEngine, write_tokenizer
 
@@ -189,6 +189,20 @@ async def test_a_replay_repeats_the_user_and_asks_the_judge_only_if_told_to(reus
             engine.script = lambda body: "Verdict: no"
             [again] = await run(prefix=replace(parent.prefix(), replay_only=True, reuse_verdicts=reuse_verdicts))
     assert (again.reward, len(engine.calls)) == ((parent.reward, 0) if reuse_verdicts else (parent.reward - 1, 1))
+
+
+async def test_a_replay_does_not_ask_a_user_that_its_parent_never_heard():
+    def script(body):
+        if body["messages"][0]["role"] != "system":
+            return "Done." if len(body["messages"]) > 1 else Say(tool_calls=[("pick", {})])
+        return "Verdict: yes" if "grader" in body["messages"][0]["content"] else Fail(400, "maximum context length")
+
+    with StandIn(script) as engine:
+        async with worker(coins.__file__, engine.url) as run:
+            [parent] = await run()
+            engine.script = lambda body: Fail(404)
+            [again] = await run(prefix=replace(parent.prefix(), replay_only=True, reuse_verdicts=True))
+    assert (again.reward, again.stop_condition) == (parent.reward, "context_length")
 
 
 async def test_a_prefix_whose_indexes_are_wrong_is_refused(engine):

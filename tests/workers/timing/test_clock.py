@@ -77,6 +77,7 @@ class World:
 
 class Owner:
     stop_reason = prompt = replay = None
+    turns = 0
 
     def __init__(self, seconds):
         self.rollout = Rollout()
