@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol
 
 from msgspec.structs import replace
 
+from envserver.protocol.messages import MAX_RESULT_BYTES
 from envserver.protocol.output import Message, Turn
 from envserver.protocol.request import Sampling
 from envserver.workers.config import Limits
@@ -23,6 +24,9 @@ from envserver.workers.session.outcome import Outcome
 from envserver.workers.session.refusals import could_be_about_text, is_refusal, reply_is_to_blame, takes_a_greeting
 from envserver.workers.session.replay import Replay
 from envserver.workers.session.trace import Trace
+
+_MOST_UNTRUSTED_BYTES = MAX_RESULT_BYTES // 2
+"""Even a refused call's messages are kept, so code in a sandbox could make its result too large to be scored."""
 
 
 class RolloutStopped(Exception):
@@ -78,6 +82,7 @@ class Session:
         self._main: MainConversation | None = None
         self._ids_text = IdsText()
         self._garbled = False
+        self._untrusted_bytes = 0
         self._open: list[ModelRequest] = []
         self._call_ended: asyncio.Event | None = None
         self._waiting_since = 0.0
@@ -111,9 +116,11 @@ class Session:
         if self._outcome.is_over:
             await self._refuse()
         trace, settings = self.trace, self._settings
+        known = len(trace.graph.messages)
         node = trace.add_messages(messages)
-        if untrusted and self._main is None:
-            self._main = MainConversation(trace, self._owner.prompt)
+        if untrusted:
+            self._main = self._main or MainConversation(trace, self._owner.prompt)
+            self._untrusted_bytes += len(ascii(trace.graph.messages[known:]))
         if not side and self._is_main(node, tools, untrusted):
             trace.main = node
         self._owner.show_messages(trace)
@@ -131,6 +138,8 @@ class Session:
         if like := settings.untrained:
             options = (like.options or {}) | (options or {})
             request = replace(request, options=options, trained=False, api_key=like.api_key)
+        if self._untrusted_bytes > _MOST_UNTRUSTED_BYTES:
+            self._stop("context_length")
         try:
             if self._owner.stop_reason and self._owner.turns and (reason := await self._owner.stop_reason()):
                 self._stop(reason, truncated=False)

@@ -164,6 +164,23 @@ async def test_a_bad_first_call_as_another_agent_is_no_escape_unless_its_model_t
         assert (await rollout(Duel, engine.url, harness=harness(run))).reward == reward
 
 
+async def test_refused_calls_cannot_make_the_result_too_large(monkeypatch):
+    monkeypatch.setattr("envserver.workers.session.session._MOST_UNTRUSTED_BYTES", 50_000)
+    monkeypatch.setattr("envserver.workers.running.outputs.MAX_RESULT_BYTES", 100_000)
+
+    async def run(episode):
+        await episode.agent("a").complete([user("Play.")])
+        engine.script = lambda body: Fail(400)
+        access = await episode.proxy("a")
+        async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {access.secret}"}) as http:
+            for digit in "123456":
+                await http.post(f"{access.url}/v1/chat/completions", json={"messages": [user(digit * 20_000)]})
+
+    with StandIn() as engine:
+        output = await rollout(Duel, engine.url, harness=harness(run))
+    assert (output.rewards["a"], output.stop_condition) == (1.5, "context_length")
+
+
 async def test_an_agent_that_a_crashed_harness_left_running_is_refused():
     left, may_go_on = [], asyncio.Event()
 
