@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import multiprocessing
-import signal
 import sys
 import time
 from collections import Counter
@@ -15,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import structlog
-import uvloop
 from pydantic import Field, PositiveInt, model_validator
 
 from envserver._broker.config import ServeConfig
@@ -29,8 +25,8 @@ from envserver.workers.errors import ConfigError
 if TYPE_CHECKING:
     from envserver.protocol.catalog import TasksetInfo
     from envserver.workers.running.environment import Environment
+    from envserver.workers.running.services import Services
     from envserver.workers.running.validation import Verdict
-    from envserver.workers.scoring.grader_pool import Graders
 
 log = structlog.get_logger()
 
@@ -137,23 +133,6 @@ def _example(verdict: Verdict, played: str = "") -> str:
     return clipped(one_line(f"task {verdict.example_id}{played and ', '}{played}: {verdict.detail}{info}"), 400)
 
 
-async def _validate(environment: Environment, settings: ValidateSettings, graders: Graders) -> _Report:
-    from envserver.workers.running.services import Services
-    from envserver.workers.running.validation import Validator, connect_for_validation
-
-    this_task = asyncio.current_task()
-    assert this_task
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this_task.cancel)  # so that sandboxes are removed
-    report, services = _Report(environment), Services(settings, graders)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(services.close)
-        stack.push_async_callback(environment.close)
-        await connect_for_validation(services)
-        await environment.start()
-        await Validator(environment, services, settings.shortcut_tasks).check_all(settings.concurrency, report.add)
-    return report
-
-
 def _load(settings: ValidateSettings) -> Environment:
     from envserver.workers.running.environment import Environment  # not needed for --help
 
@@ -177,18 +156,21 @@ def _check_repeatable(environment: Environment, settings: ValidateSettings) -> N
 
 
 def _run(settings: ValidateSettings) -> int:
-    from envserver.workers.scoring.grader_pool import Graders  # not needed for --help
+    # Imported here, since --help needs neither.
+    from envserver._cli.commands.in_process import run_in_process
+    from envserver.workers.running.validation import Validator
 
     sys.path.append(str(Path.cwd()))  # a taskset may be a module there
     environment = _load(settings)
     if not environment.size:
         raise ConfigError(f"{environment.name} has no tasks to check")
     _check_repeatable(environment, settings)
-    graders = Graders(environment.rubric.plain_methods, settings.worker.graders)  # forks, so it precedes the loop
-    try:
-        report = uvloop.run(_validate(environment, settings, graders))
-    except asyncio.CancelledError:
-        return 128 + signal.SIGTERM
+    report = _Report(environment)
+
+    async def check(services: Services) -> None:
+        await Validator(environment, services, settings.shortcut_tasks).check_all(settings.concurrency, report.add)
+
+    run_in_process(environment, settings, check)
     print(*(one_line(environment.name), *report.lines()), sep="\n")
     return report.status(settings.fail_on_shortcuts)
 
