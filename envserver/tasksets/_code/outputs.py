@@ -50,7 +50,7 @@ def _same_number(word: str, wanted: str, tolerance: float) -> bool:
 
 def _same_float(given: Decimal, wanted: Decimal) -> bool:
     """Whether two decimals are one float printed in two ways: they differ by its noise, or one is the other rounded."""
-    if not (given.is_finite() and wanted.is_finite()):
+    if not (math.isfinite(given) and math.isfinite(wanted)):  # a million digits would overflow even a Decimal
         return False
     difference = abs(given - wanted)
     places = -max(int(given.as_tuple().exponent), int(wanted.as_tuple().exponent))

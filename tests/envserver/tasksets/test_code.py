@@ -354,6 +354,11 @@ def test_comparing_text(given, expected, tolerance, same):
     assert same_text(given.encode(), expected, tolerance) == same
 
 
+def test_a_number_of_a_million_digits_is_only_wrong():
+    assert not same_text(b"9" * 1_000_010, "1.5", 0)
+    assert not same_json(b"9" * 1_000_010, "1.5", 0)
+
+
 def test_comparing_values():
     assert same_json(b"[2, 3.0, " + b"9" * 5000 + b"]", "[2.0, 3, " + "9" * 5000 + "]", 0)
     assert same_json(b'{"a": [0.3333334]}', '{"a": [0.3333333]}', 1e-6)
