@@ -34,7 +34,7 @@ from envserver.tasksets._harbor.format import (
     read_instruction,
     read_settings,
 )
-from envserver.tasksets._harbor.rewards import doubts_of_tests, is_all_or_nothing, read_verdict
+from envserver.tasksets._harbor.rewards import add_testimony, is_all_or_nothing, read_verdict
 from envserver.tasksets._harbor.sources import built_image, checkout, task_folders
 from envserver.tasksets._shared.on_demand import OnDemand
 
@@ -96,8 +96,8 @@ class HarborConfig(ContainerConfig):
     """Where the tests run: in a new sandbox that gets only the work, or the agent's own. By default, as tasks say."""
     watch_tests: bool = True
     """In a fresh sandbox, score 0 if pytest stops early, is rigged, or skips or fails what the gold run does not."""
-    max_reward: PositiveFloat = 1
-    """A reward that is further from 0 is taken for a forgery, and scores 0."""
+    max_reward: PositiveFloat | None = None
+    """Full marks. A higher reward is taken for a forgery. By default 1, or what a task's solution earns if higher."""
     pass_env: list[str] = Field(default_factory=list)
     """The worker's environment variables that tests may ask for as ${NAME}. The agent's code can read them."""
 
@@ -106,6 +106,10 @@ ConfigT = TypeVar("ConfigT", bound=HarborConfig)
 
 
 class HarborTaskset(ContainerTaskset[HarborTask, ConfigT]):
+    @property
+    def max_reward(self) -> float | None:
+        return self.config.max_reward
+
     def load_tasks(self) -> Sequence[HarborTask]:
         self._loaded: dict[str, _Loaded] = {}
         tasks = list(islice(self._tasks(self._root()), self.config.limit))
@@ -159,14 +163,12 @@ class HarborTaskset(ContainerTaskset[HarborTask, ConfigT]):
             seen = await run_watched(runtime, "test.sh", _TEST, seconds, env)
         else:
             await must_run(runtime, "test.sh", _TEST, env=env, timeout=seconds)
-        verdict = await read_verdict(runtime, self.config.max_reward)
+        verdict = await read_verdict(runtime)
         verdict.info["test_output"] = (await read_if_there(runtime, f"{_LOG}.end", 2000) or b"").decode(
             errors="replace"
         )
         if seen:
-            verdict.doubts += doubts_of_tests(
-                seen, loaded.is_all_or_nothing or verdict.reward >= self.config.max_reward
-            )
+            add_testimony(verdict, seen, loaded.is_all_or_nothing)
         return verdict
 
     def _is_fresh(self, task: HarborTask) -> bool:

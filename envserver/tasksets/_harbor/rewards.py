@@ -16,14 +16,12 @@ _LARGEST_FILE = 2**16
 _MENTION = re.compile(rb"""(?:echo ["']?([01])["']? *> *["']?/logs/verifier/)?reward\.(?:txt|json)""")
 
 
-async def read_verdict(runtime: Runtime, largest: float) -> Verdict:
+async def read_verdict(runtime: Runtime) -> Verdict:
     named = await read_if_there(runtime, "/logs/verifier/reward.json", _LARGEST_FILE)
     single = await read_if_there(runtime, "/logs/verifier/reward.txt", _LARGEST_FILE)
     if not (rewards := _rewards(named or single or b"")):
         raise CommandFailed(f"test.sh wrote {(named or single or b'')[:100]!r}, which is not a reward")
     reward = _overall(rewards)
-    if abs(reward) > largest:
-        raise CommandFailed(f"the reward {reward:g} is beyond --taskset.max-reward, which is {largest:g}")
     other = _rewards(single) if named and single else None
     is_above = other and reward > _overall(other) + 0.01  # one file may be rounded
     return Verdict(reward, ["reward.json is above reward.txt"] if is_above else [], {"rewards": rewards})
@@ -34,12 +32,13 @@ def is_all_or_nothing(script: Path) -> bool:
     return script.is_file() and set(_MENTION.findall(script.read_bytes())) == {b"0", b"1"}
 
 
-def doubts_of_tests(seen: Testimony, claims_success: bool) -> list[str]:
-    """List the signs of tampering. A failure is not named, since a script may allow some tests to fail."""
-    doubts = [f"{name} {did}" for name, did in seen.not_passed if did in ("was skipped", "was expected to fail")]
-    if claims_success:
-        doubts += {f"a test {did}": None for _, did in seen.not_passed if did in ("failed", "did not run")}
-    return seen.doubts + doubts + ["no test ran"] * (seen.saw_pytest and not seen.tests_run)
+def add_testimony(verdict: Verdict, seen: Testimony, pays_all_or_nothing: bool) -> None:
+    """Add the signs of tampering. A failure is not named, since a script may allow some tests to fail."""
+    failures = ("failed", "did not run")
+    verdict.doubts += seen.doubts + [f"{name} {did}" for name, did in seen.not_passed if did not in failures]
+    verdict.doubts += ["no test ran"] * (seen.saw_pytest and not seen.tests_run)
+    signs = verdict.doubts if pays_all_or_nothing else verdict.shortfalls
+    signs += {f"a test {did}": None for _, did in seen.not_passed if did in failures}
 
 
 def _overall(rewards: dict[str, float]) -> float:

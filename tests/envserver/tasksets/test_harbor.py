@@ -2,6 +2,7 @@ import shutil
 import subprocess
 
 import pytest
+import structlog
 
 from envserver import ConfigError, Sandbox
 from envserver._cli import main
@@ -77,6 +78,17 @@ async def test_reward_files_as_scripts_write_them(tmp_path):
         "echo 1 > reward.json; echo 0 > reward.txt": 0,
     }
     await check_rewards("harbor", options, wanted)
+
+
+async def test_a_task_whose_solution_earns_more_than_1_keeps_its_scale(tmp_path):
+    files = {"tests/test.sh": "cp reward.txt /logs/verifier", "solution/solve.sh": "echo 100 > reward.txt"}
+    options = make_task(tmp_path, image=base_image(), files=files)
+    wanted = {40: 40, 1000000: 100, -5: -5, -1000000: -100}
+    await check_rewards("harbor", options, {f"echo {given} > reward.txt": paid for given, paid in wanted.items()})
+    with structlog.testing.capture_logs() as logs:
+        [output] = await check_rewards("harbor", options | {"max_reward": 10}, {"echo 40 > reward.txt": 0})
+    assert "--taskset.max-reward" in output.info["failure"]
+    assert sum("--taskset.max-reward" in line["event"] for line in logs) == 1
 
 
 def test_validate_builds_the_dockerfile_and_runs_the_solution(tmp_path, capsys, monkeypatch):
