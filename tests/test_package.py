@@ -27,6 +27,8 @@ WORKER_LAYERS = [
 ]
 # The `verifiers` package has no public way to do these things, which is one reason that its version is pinned.
 PRIVATE_IN_VERIFIERS = {"_call_group_reward_func", "_call_individual_reward_func", "_route_child_input", "_teardown"}
+# Nor have Python and pytest, for the code that runs tests inside a sandbox.
+PRIVATE_IN_SANDBOXES = {"_ncallbacks", "_count", "_nodeid"}
 
 
 def imports(path):
@@ -93,7 +95,7 @@ def test_no_module_uses_the_underscored_members_of_another():
     sample = "from a import _b\nclass C:\n def _d(self, e): return self._f, e._d, e._g, e.__doc__"
     assert sorted(foreign_private_uses(ast.parse(sample))) == [(1, "_b"), (3, "_g")]
     uses = [(module, *use) for module, tree in modules().items() for use in foreign_private_uses(tree)]
-    assert [use for use in uses if use[2] not in PRIVATE_IN_VERIFIERS] == []
+    assert [use for use in uses if use[2] not in PRIVATE_IN_VERIFIERS | PRIVATE_IN_SANDBOXES] == []
 
 
 def test_built_in_tasksets_use_the_public_api_alone():

@@ -24,7 +24,13 @@ printf '[pytest11]\n%s = %s\n' "$1" "$1" >"$folder/$1-1.dist-info/entry_points.t
     true
 }} | cat
 """
-_OUTCOMES = {"failed": "failed", "skipped": "was skipped", "xfailed": "was expected to fail", "omitted": "did not run"}
+_OUTCOMES = {
+    "failed": "failed",
+    "skipped": "was skipped",
+    "xfailed": "was expected to fail",
+    "omitted": "did not run",
+    "forced": "was made to pass",
+}
 
 
 @dataclass(frozen=True)
