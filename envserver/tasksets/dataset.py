@@ -11,7 +11,7 @@ from pydantic import field_validator
 from envserver import ConfigError, Rollout, Row, Task, Taskset, reward, tasks_from_rows
 from envserver.tasksets import math
 from envserver.tasksets._answers.graded import GradedConfig, check_row, instructed
-from envserver.tasksets._answers.numbers import final_number, gold_number, numeral
+from envserver.tasksets._answers.numbers import check_decimal_marks, final_number, gold_number, numeral
 from envserver.tasksets._answers.reader import Form, boxed, in_form, only_answer
 from envserver.tasksets._answers.text import LETTERS, chosen_letter, is_same_text
 from envserver.tasksets._shared import layouts
@@ -90,7 +90,11 @@ class Dataset(Taskset[DatasetTask, DatasetConfig]):
             answers += layouts.CONVERSATION_COLUMNS
         columns = [questions, answers][bool(config.prompt_template) :]
         named = [*filter(None, [config.options_column]), *config.info_columns]
-        return tasks_from_rows(config, self._task, [*columns, *named], self._check)
+        tasks = tasks_from_rows(config, self._task, [*columns, *named], self._check)
+        if isinstance(tasks, list):  # large data is not read at start-up
+            check_decimal_marks((task.answer for task in tasks if self._grader_of(task) == "number"), config.data)
+            _check_first_index([task for task in tasks if isinstance(task, _ChoiceTask)], config.data)
+        return tasks
 
     def _task(self, row: Row) -> DatasetTask:
         config = self.config
@@ -106,7 +110,7 @@ class Dataset(Taskset[DatasetTask, DatasetConfig]):
         kind: type[DatasetTask] = DatasetTask
         fields: dict[str, Any] = {"info": {name: row[name] for name in config.info_columns}}
         options = {} if config.grader in ("number", "math") else layouts.read_options(row, config.options_column)
-        is_index = type(row.get(column or "")) is int
+        is_index = type(row.get(column or "")) is int and not layouts.lists_numbers(row, config.options_column)
         if options and (letter := layouts.option_letter(options, answer, is_index)):
             if (
                 (asked := _with_options(question, options)) != question
@@ -185,6 +189,16 @@ def _gold_letter(task: DatasetTask) -> str:
     if letter := chosen_letter(task.answer, ()):
         return letter
     raise ValueError(f"the answer {task.answer[:60]!r} does not name one option; give its letter, or its index from 0")
+
+
+def _check_first_index(tasks: list[_ChoiceTask], data: str) -> None:
+    """Refuse answers that count the options from 1. Only the last option's rows are bad, and the rest are one off."""
+    past_the_end = next((task.answer for task in tasks if task.answer == str(len(task.options))), None)
+    if past_the_end and all(task.answer != "A" for task in tasks):
+        raise ConfigError(
+            f"{data}: an answer is {past_the_end} and none is 0, so they seem to count the options from 1; "
+            "give each one's letter, or its index from 0"
+        )
 
 
 def _with_options(question: str | Messages, options: dict[str, str]) -> str | Messages:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from envserver import Rollout, Row, Task, Taskset, reward, tasks_from_rows
 from envserver.tasksets._answers.graded import GradedConfig, check_row, instructed
-from envserver.tasksets._answers.numbers import final_number, gold_number, numeral
+from envserver.tasksets._answers.numbers import check_decimal_marks, final_number, gold_number, numeral
 from envserver.tasksets._answers.reader import in_form
 from envserver.tasksets._shared.layouts import ANSWER_COLUMNS, first_column, read_answer, text_of
 from envserver.tasksets._shared.replies import conclusion
@@ -27,7 +27,10 @@ class GSM8K(Taskset[GSM8KTask, GSM8KConfig]):
     """Grade-school word problems, scored on the final number."""
 
     def load_tasks(self) -> Sequence[GSM8KTask]:
-        return tasks_from_rows(self.config, self._task, self.config.columns("question"), _check)
+        tasks = tasks_from_rows(self.config, self._task, self.config.columns("question"), _check)
+        if isinstance(tasks, list):  # large data is not read at start-up
+            check_decimal_marks((task.answer for task in tasks), self.config.data)
+        return tasks
 
     def _task(self, row: Row) -> GSM8KTask:
         answer = read_answer(row, first_column(row, ANSWER_COLUMNS) or "answer").rpartition("####")[2].strip()

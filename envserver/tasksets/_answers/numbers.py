@@ -1,8 +1,10 @@
 """Reads the exact value of a final answer that should be one number."""
 
 import re
+from collections.abc import Iterable
 from fractions import Fraction
 
+from envserver import ConfigError
 from envserver.tasksets._answers.reader import NUMBER_WORDS, Form, boxed, final_answers
 
 _TAIL = 600
@@ -33,7 +35,7 @@ _MARKUP = [
 _NUMBER = re.compile(
     r"""(?P<minus>(?<![\w)])-|^\s?-\s|(?<==\s)-\s|\b(?:negative|^\s?minus)\s)?
     (?: (?:(?P<whole>\d+)\s)? (?P<top>\d+)\s?/\s?(?P<bottom>\d+)(?![.,]?\d)
-      | (?P<digits>(?:\d{1,3}(?:(?:,\d{3})+|(?:\s\d{3})+)(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)
+      | (?P<digits>(?:(?!0)\d{1,3}(?:(?:,\d{3})+|(?:\s\d{3})+)(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)
         (?:e(?P<power>[-+]?\d{1,2})(?!\d))? )
     (?:\s?(?P<scale>hundred|thousand|million|billion|trillion|(?<=\d)k)(?:(?<!k)s)?\b)?""",
     re.VERBOSE,
@@ -73,6 +75,9 @@ _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s")
 _CLOSING_CHECK = re.compile(
     r"(?i)(?:^|\n|(?<=\. ))[^\w\n]*(?:let\S* (?:\w+ )?|to )?(?:double.)?(?:check|verif)\D*[^\n=]*=.*\D*$"
 )
+_EITHER_WAY = re.compile(r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}\D*")
+"""A number whose mark may be a decimal one, or may group its thousands."""
+_DECIMAL = re.compile(r"[^\d.,]*(?:\d+|\d{1,3}(?:[., ]\d{3})+)(?P<mark>[.,])(?:\d\d?|\d{4,}|(?<=\b0.)\d{3})\D*")
 _BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 
 
@@ -93,6 +98,18 @@ def gold_number(answer: str) -> Fraction:
     if is_a_code or (value := _marked(written)) is None:
         raise ValueError(f"the answer {answer[:60]!r} is not one number, written as in 1,234.5")
     return value
+
+
+def check_decimal_marks(answers: Iterable[str], data: str) -> None:
+    """Refuse a file whose decimals are mostly commas, if it has an answer such as 1.250 that would be misread."""
+    written = [answer for answer in answers if len(answer) < 100 and ("," in answer or "." in answer)]
+    decimals = [decimal for answer in written if (decimal := _DECIMAL.fullmatch(answer))]
+    commas = [decimal[0] for decimal in decimals if decimal["mark"] == ","]
+    if 2 * len(commas) > len(decimals) and (doubtful := next(filter(_EITHER_WAY.fullmatch, written), None)):
+        raise ConfigError(
+            f"{data}: the answer {commas[0]!r} has a decimal comma, so {doubtful!r} can be read in two ways; "
+            "write every number as in 1234.5"
+        )
 
 
 def numeral(gold: str) -> str:

@@ -63,6 +63,10 @@ _OFFER_AFTER = re.compile(
 """What leads from an answer to another: a word such as `or`, a comma, or nothing at all before a bare value."""
 _OFFER_BEFORE = re.compile(r"(?:(?<![\w.])(-?[\d.,/]*\d|[A-J])(?:[$ )]|\\\))+or|\b(not))(?:[$ *]|\\\()+$")
 _DISOWNED = re.compile(r"\d|(?:[$*]|\\\))*(?:\?| (?:is|was) (?:wrong|incorrect)\b)")
+_CALCULATION_AFTER = re.compile(
+    r"(?: ?(?:[-+^]|\\times|\\cdot|\\div) ?\{?\d[\d.]*+\}?)++ ?(?:\$|\\[)\]]|\.?(?:\n|$))|\.\d"
+)
+_CALCULATION_BEFORE = re.compile(r"(?:\d ?(?:\+|\\times|\\cdot) ?|[$=(] ?-|\w -)\Z")
 _DENIAL = re.compile(r"(?i)\b(?:no|not|or|cannot|none|unknown|impossible|undefined)\b|n't\b")
 _ENDS_IN_HEDGE = re.compile(rf"{_HEDGE}(?:{_MARKUP}|{_FILLER})*+$")
 
@@ -92,6 +96,8 @@ def final_answers(text: str, form: Form | None = None, whole_lines: bool = False
     while marks and _is_beside(text, marks[-1], final[0]):
         final.insert(0, marks.pop())
     if form and all(mark.form != form for mark in final):
+        return [""]
+    if _is_an_operand(text, final[-1]):
         return [""]
     answers = [*_offered_before(text, final[0]), *(mark.answer for mark in final), *_offered_after(text, final[-1])]
     return list(dict.fromkeys(answers))
@@ -208,6 +214,14 @@ def _is_beside(text: str, earlier: _Mark, later: _Mark) -> bool:
     words = set(_WORD.findall(gap.lower()))
     is_one_sentence = not re.search(r"[.\n]\s|\b(?:so|thus|hence|then|therefore)\b", gap)
     return (words <= _JOINING_WORDS and not re.search(r"\d.*=", gap)) or (is_one_sentence and "and" in words)
+
+
+def _is_an_operand(text: str, mark: _Mark) -> bool:
+    """Whether a box is part of a formula, as in `\\boxed{18} + 1`. One in `17 + \\boxed{1} = 18` fills a blank."""
+    before, after = text[max(0, mark.start - 10) : mark.start], text[mark.end : mark.end + _NEARBY]
+    if mark.form != "box" or "=" in _matched(_LINE, after):
+        return False
+    return bool(_CALCULATION_AFTER.match(after) or _CALCULATION_BEFORE.search(before))
 
 
 def _offered_before(text: str, mark: _Mark) -> list[str]:

@@ -17,6 +17,7 @@ ANSWER_COLUMNS = (
     *("correct", "answerKey", "target", "label", "solution"),
 )
 
+_OPTION_COLUMNS = ("options", "choices")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _FIELD = re.compile(r"\{(\{[\w .-]+\})\}|\{([\w .-]+)\}")
 
@@ -52,7 +53,7 @@ def read_answer(row: Row, column: str) -> str:
 
 def read_options(row: Row, column: str | None) -> dict[str, str]:
     """Return a multiple-choice question's options by label, or nothing if the row has none."""
-    column = column or first_column(row, ("options", "choices"))
+    column = column or first_column(row, _OPTION_COLUMNS)
     value = _parsed(row[column]) if column else {letter: row[letter] for letter in LETTERS[:10] if letter in row}
     if isinstance(value, str):
         value = _split_options(value.strip())
@@ -71,6 +72,12 @@ def read_options(row: Row, column: str | None) -> dict[str, str]:
         return {}
     options = {str(label): str(text).strip() for label, text in value.items() if text not in (None, "")}
     return options if 2 <= len(options) <= len(LETTERS) and (column or "A" in options) else {}
+
+
+def lists_numbers(row: Row, column: str | None) -> bool:
+    """Say whether the options are stored as numbers, so that an answer stored as one may be an option itself."""
+    options = _parsed(row.get(column or first_column(row, _OPTION_COLUMNS) or ""))
+    return isinstance(options, list) and any(type(option) in (int, float) for option in options)
 
 
 def option_letter(options: dict[str, str], answer: str, is_index: bool) -> str | None:

@@ -161,6 +161,33 @@ def test_a_number_that_is_one_options_text_and_anothers_index_is_refused(tmp_pat
         loaded(tmp_path, {"question": "Which?", "choices": ["1", "2", "3"], "answer": "2"})
 
 
+def answers_of(path, text, **options):
+    path.write_text(text)
+    return [task.answer for task in Dataset(DatasetConfig(data=str(path), **options)).load_tasks()]
+
+
+def test_a_number_among_options_that_are_numbers_is_no_index(tmp_path):
+    row = '{"question": "?", "options": [2, 4, 6, 8], "answer": %d}'
+    assert answers_of(tmp_path / "a.jsonl", row % 6) == ["C"]
+    with pytest.raises(ConfigError, match="does not name one option"):
+        answers_of(tmp_path / "a.jsonl", row % 2)
+
+
+def test_options_that_are_counted_from_1_are_refused(tmp_path):
+    rows = [json.dumps({"question": "?", "options": list("qrstuvwxyz"), "answer": answer}) for answer in range(11)]
+    assert answers_of(tmp_path / "a.jsonl", "\n".join(rows[:10])) == list("ABCDEFGHIJ")
+    with pytest.raises(ConfigError, match="count the options from 1"):
+        answers_of(tmp_path / "a.jsonl", "\n".join(rows[1:]))
+
+
+@pytest.mark.parametrize("doubtful", ["1.250", "1,250", "12.500 €"])
+def test_thousands_are_not_guessed_in_a_file_with_decimal_commas(tmp_path, doubtful):
+    table = f"question;answer\na;2,5\nb;{doubtful}\nc;7\n"
+    with pytest.raises(ConfigError, match="'2,5' has a decimal comma"):
+        answers_of(tmp_path / "a.csv", table, grader="number")
+    assert doubtful in answers_of(tmp_path / "a.csv", f"{table}d;0.5\n", grader="number")
+
+
 def test_a_template_builds_the_question_from_columns(tmp_path):
     row = {"meta": {"facts": "Ann has {two}."}, "Ask": "How many?", "gold": {"value": 2}}
     options = {"prompt_template": r"{meta.facts} {ask} \boxed{} {{x}}", "answer_column": "gold.value"}
