@@ -19,7 +19,7 @@ DIAGRAMS = ("text", "mermaid")
 EXEMPT_BLOCKS = {
     ("trainer-adapters.md", "default_agent_loop="): "verl's own options, which only verl can read",
 }
-INTERNAL = {"may_be_provoked", "rule_out_host"}
+INTERNAL = {"may_be_provoked", "resolve", "rule_out_host"}
 """Members of public classes that are for envserver's own use. The manual leaves them out, so they are not public."""
 
 
