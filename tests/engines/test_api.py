@@ -97,7 +97,7 @@ def test_sglang_keeps_some_of_the_context_back(engine, route, length, max_tokens
 
 @sglang
 def test_sglang_refuses_a_top_k_of_0(engine):
-    status, reply = chat(engine, "[ok]", top_k=0)
+    status, reply = chat(engine, "[ok]", top_k=0, temperature=1)  # at temperature 0 it sets top_k itself
     assert (status, "top_k must be -1" in str(reply)) == (400, True), reply
 
 
