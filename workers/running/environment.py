@@ -59,7 +59,9 @@ class Environment:
         self.retries, self.concurrency = own.retries, own.concurrency
         options = options_type.parse(given, "taskset")
         self.taskset: Taskset[Any, Any] = cls(options)
-        self.agents = _agents(self.taskset)
+        self._harness_name = (choice.harness or config.harness).name or self.taskset.harness
+        self._harness_class = plugins.find("harness", self._harness_name, Harness)  # type: ignore[type-abstract]
+        self.agents = _agents(self.taskset, self._harness_class)
         self.rubric = Rubric(self.taskset, self.timeout.score, self.agents)
         if not self.rubric.has_rewards:
             raise ConfigError(f"{cls.__name__} has no @reward method")
@@ -95,8 +97,7 @@ class Environment:
 
     def _load_harness_and_runtime(self, choice: TasksetChoice, config: RolloutConfig) -> None:
         harness, runtime = choice.harness or config.harness, choice.runtime or config.runtime
-        self._harness_name = harness.name or self.taskset.harness
-        cls = plugins.find("harness", self._harness_name, Harness)  # type: ignore[type-abstract]
+        cls = self._harness_class
         self.harness: Harness[Any] = cls(plugins.type_argument(cls, HarnessConfig).parse(harness.options, "harness"))
         self.runtimes = RuntimePool(runtime.name or self.taskset.runtime, runtime.options, self.retries.runtime)
         self.sandboxes = Sandboxes(self.runtimes, self.taskset, self.timeout.setup)
@@ -198,10 +199,14 @@ class Environment:
                 raise InvalidTask(describe(error), retryable=False) from None
 
 
-def _agents(taskset: Taskset[Any, Any]) -> tuple[str, ...]:
+def _agents(taskset: Taskset[Any, Any], harness: type) -> tuple[str, ...]:
+    """Return the trained agents. An `agents` that cannot mean those is left alone, as the taskset's own."""
     names: Any = taskset.agents
     if not (isinstance(names, tuple | list) and names and all(isinstance(name, str) and name for name in names)):
         log.warning("`agents` is not a tuple of names, so the taskset has one agent", taskset=type(taskset).__name__)
+        return (POLICY,)
+    if len(names) > 1 and harness.__module__.startswith("envserver.workers.harnesses."):
+        log.warning("`agents` is ignored, since a built-in harness plays one agent", taskset=type(taskset).__name__)
         return (POLICY,)
     if len(set(names)) < len(names):
         raise ConfigError(f"two of its agents have the same name: {', '.join(names)}")

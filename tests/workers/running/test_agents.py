@@ -20,7 +20,7 @@ from envserver import (
     to_arrays,
 )
 from tests.support import coins
-from tests.support.conversations import assert_exact, user
+from tests.support.conversations import Scored, assert_exact, user
 from tests.support.engine import Fail, Say, StandIn
 from tests.support.rollouts import name_of, rollout, worker
 
@@ -291,3 +291,11 @@ async def test_a_fresh_sandbox_has_none_of_the_rollouts_files():
 
     with StandIn() as engine:
         assert (await rollout(Apart, engine.url, harness=harness(duel))).info["listing"] == "theirs\n"
+
+
+async def test_an_attribute_that_is_only_named_agents_leaves_a_taskset_with_one():
+    class Travel(Scored):
+        agents = ("Thomas Cook", "Kuoni")
+
+    with StandIn() as engine:
+        assert (await rollout(Travel, engine.url)).rewards == {"policy": 1.0}
