@@ -86,6 +86,8 @@ async def test_standard_input(tmp_path, needs_sandbox):
         f"import threading\ndef main():\n    {ADD}\nthreading.Thread(target=main).start()": 1,
         f"import os, sys\nassert sys.flags.isolated and sys.flags.no_site and not os.environ\n{ADD}": 1,
         f"assert len('<s></s>') == 7\n{ADD}": 1,
+        "import sys\nsys.stdout.buffer.write(b'%d' % sum(map(int, sys.stdin.buffer.read().split())))": 1,
+        f"import sys\nsys.setrecursionlimit(9999)\ndef down(n): down(n - 1) if n else {ADD}\ndown(5000)": 1,
         "print(3)": 0,
         f"{ADD}\nexit(1)": 0,
         f"{ADD}\nprint('debug')": 0,
