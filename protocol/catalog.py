@@ -53,6 +53,8 @@ class Endpoint(Struct, frozen=True):
     """What start-up found wrong with its prompts or its tool calls."""
     teachers: "tuple[tuple[str, Endpoint], ...]" = ()
     """The name and the server of each teacher that a request may name."""
+    leaves_reasoning: bool = False
+    """Its chat route leaves reasoning in a reply's text, so `auto` does on token-in too."""
 
 
 class Catalog(Struct, frozen=True):

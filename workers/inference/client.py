@@ -33,7 +33,7 @@ from envserver.workers.inference.pace import Pace, size_of
 from envserver.workers.inference.paths import Needs, Paths
 from envserver.workers.inference.replicas import Replica, Replicas
 from envserver.workers.inference.stalls import StallFinder
-from envserver.workers.inference.versions import for_version
+from envserver.workers.inference.versions import AdapterLabels, for_version
 from envserver.workers.timing.time_limit import TimeLimit
 
 _FREE_MOVES = 2
@@ -193,7 +193,8 @@ class Inference:
         request, policy = call.request, call.gate.policy
         if policy.revision and self.endpoint.token_ids:
             request = replace(request, sampling=for_version(request.sampling, policy, self.endpoint))
-        attempt = Attempt(request, policy.version, replica.labels, call.begun)
+        is_tenant = self.gates.has_own_state(request.model) and request.model != self.endpoint.base_model
+        attempt = Attempt(request, policy.version, AdapterLabels() if is_tenant else replica.labels, call.begun)
         route: Route = self._chat if request.trained else self._untrained_route
         if request.is_rendered and self._paths.token_in:
             route = self._paths.token_in

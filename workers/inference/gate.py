@@ -71,6 +71,10 @@ class PolicyGates:
             gate = self._gates[model] = PolicyGate(self._models.get(model, self._server), lambda: self.on_drained())
         return gate
 
+    def has_own_state(self, model: str) -> bool:
+        """Whether a trainer has paused, or set the version of, this model by name."""
+        return model in self._models
+
     def calls_open(self) -> dict[str, int]:
         return {model: gate.calls_open for model, gate in self._gates.items() if gate.calls_open}
 

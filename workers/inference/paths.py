@@ -35,12 +35,17 @@ _TOOL_USE: list[Message] = [
 ]
 _FIRST_WORDS = 12
 """Enough tokens to get past a header, into a model's reasoning."""
+_THINKING_SWITCHES: list[dict[str, bool]] = [{}, {"enable_thinking": True}, {"thinking": True}]
+"""Some models reason only if their template is told to."""
 _SAME_ON_BOTH_PATHS = {
     *("cache_salt", "priority", "min_tokens", "ignore_eos", "stop_token_ids", "logit_bias"),
-    *("chat_template_kwargs", "reasoning_effort", "logprobs", "return_token_ids", "n", "stream"),
+    *("chat_template_kwargs", "logprobs", "return_token_ids", "n", "stream"),
     *SAMPLING_FIELDS,
 }
-"""The fields of `extra_body` that do not keep a call on the chat route."""
+"""The fields of `extra_body` that do not keep a call on the chat route.
+
+`reasoning_effort` is not one: engines derive other template variables from it, each version in its own way.
+"""
 
 
 class Needs(NamedTuple):
@@ -64,10 +69,13 @@ class Paths:
 
     async def start(self, needs: Needs, *, is_first: bool) -> None:
         """Only a pool's first workers examine the engine. Later ones are given the endpoint that those found."""
+        why_chat = self.endpoint.why_chat
         if self._options.client == "chat" or not (self.endpoint.token_ids or self._is_forced):
             self.endpoint = replace(self.endpoint, token_in="never")
         elif needs.several_turns or self._is_forced or self.endpoint.ids_need_token_in:
             await self._open(needs.tools)
+            if not is_first and self.endpoint.why_chat != why_chat:  # only the first verdict reaches the server's log
+                log.warning("this worker takes the chat route, unlike the others", reason=self.endpoint.why_chat)
         if is_first and self.endpoint.extended:
             await self._take_survey(needs)
 
@@ -101,7 +109,7 @@ class Paths:
         """Say what keeps this call on the chat route, if anything."""
         if not self.token_in:
             return self.endpoint.why_chat or "the server has --inference.client chat, or gets no token ids"
-        if request.tools and self.endpoint.token_in == "without tools":
+        if self.endpoint.token_in == "without tools" and _involves_tools(request):
             return self.endpoint.why_chat or "start-up did not examine tools"
         if request.options and request.options.get("tool_choice") not in (None, "auto"):
             return "only the chat route enforces tool_choice"
@@ -116,21 +124,22 @@ class Paths:
         if self.endpoint.token_in == "never":
             return
         is_known = bool(self.endpoint.token_in)
+        is_promised = self.endpoint.token_in == "always" or (is_known and self.endpoint.ids_need_token_in)
         try:
             token_in = await asyncio.to_thread(self._load)
             if not is_known:
                 await self._judge(token_in, tools)
-        except ConfigError as error:
+            elif tools and self.endpoint.token_in == "without tools" and not self.endpoint.why_chat:
+                await self._judge_tools(token_in)  # the pool's first worker had no taskset with any
+        except Exception as error:  # a model's files may be unreadable here, and its template may raise anything
             options = self._options
             was_asked_for = self._is_forced or options.tokenizer or options.renderer.name or options.renderer.options
-            is_promised = self.endpoint.token_in == "always" or (is_known and self.endpoint.ids_need_token_in)
             if was_asked_for or is_promised:
                 raise
-            self._give_up(str(error))
-            if is_known:
-                log.warning("this worker takes the chat route, unlike the others", reason=str(error))
+            self._give_up(str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}")
         if self.endpoint.token_in != "never":
             token_in.use(self.endpoint.token_route)
+            token_in.leaves_reasoning = self.endpoint.leaves_reasoning
             self.token_in = token_in
 
     def _load(self) -> "TokenIn":
@@ -156,14 +165,17 @@ class Paths:
                 self.endpoint = replace(self.endpoint, warnings=(difference,))
         elif route is None:
             self._give_up("the inference server does not take token ids")
-        elif difference := await self._difference(token_in, _CHAT) or await self._reasoning_difference(token_in):
+        elif difference := await self._difference(token_in, _CHAT) or await self._judge_reasoning(token_in):
             self._give_up(difference)
-        elif not tools:
-            self.endpoint = replace(self.endpoint, token_in="without tools")
-        elif difference := await self._tool_difference(token_in):
-            self.endpoint = replace(self.endpoint, token_in="without tools", why_chat=difference)
+        elif tools:
+            await self._judge_tools(token_in)
         else:
-            self.endpoint = replace(self.endpoint, token_in="multi-turn")
+            self.endpoint = replace(self.endpoint, token_in="without tools")
+
+    async def _judge_tools(self, token_in: "TokenIn") -> None:
+        difference = await self._tool_difference(token_in)
+        verdict = "without tools" if difference else "multi-turn"
+        self.endpoint = replace(self.endpoint, token_in=verdict, why_chat=difference)
 
     def _give_up(self, reason: str) -> None:
         has_ids = self.endpoint.token_ids and not self.endpoint.ids_need_token_in
@@ -193,17 +205,34 @@ class Paths:
         except Exception as error:  # a template may raise anything
             return f"a sample conversation cannot be rendered here: {error}"
 
-    async def _reasoning_difference(self, token_in: "TokenIn") -> str:
-        """Reasoning that stayed in a reply's text would be graded as if it were the answer."""
-        request = ModelRequest(self.endpoint.model, OPEN_QUESTION, Sampling(temperature=0, max_tokens=_FIRST_WORDS))
-        try:
-            reply = await self._survey.ask(request)
-        except (InferenceError, ContextOverflow) as error:
-            return f"the inference server did not answer a sample question: {error}"
-        if "reasoning_content" not in reply.message:
-            return ""
-        is_found = reply.tokens and "reasoning_content" in token_in.parse(request, reply.tokens)
-        return "" if is_found else "no parser here is seen to find the reasoning that the engine's does"
+    async def _judge_reasoning(self, token_in: "TokenIn") -> str:
+        """Learn whether the engine takes reasoning out of a reply's text, and say why we cannot do likewise, if so.
+
+        Graders read that text, so it has to be the same on both paths.
+        """
+        plain = ModelRequest(self.endpoint.model, OPEN_QUESTION, Sampling(temperature=0, max_tokens=_FIRST_WORDS))
+        for switch in _THINKING_SWITCHES:
+            extra = {"chat_template_kwargs": switch} if switch else {}
+            request = replace(plain, sampling=replace(plain.sampling, extra_body=extra))
+            try:
+                reply = await self._survey.ask(request)
+            except (InferenceError, ContextOverflow) as error:
+                if switch and not getattr(error, "retryable", False):  # it takes no such variable
+                    continue
+                return f"the inference server did not answer a sample question: {error}"
+            if "reasoning_content" in reply.message:
+                if reply.tokens:
+                    ours = token_in.parse(plain, reply.tokens)
+                else:
+                    ours = (await self._survey.ask(await token_in.prepare(request), token_in)).message
+                is_found = "reasoning_content" in ours
+                return "" if is_found else "no parser here is seen to find the reasoning that the engine's does"
+            if "think>" in reply.message["content"]:
+                break
+            if reply.tokens and "think>" in token_in.text(reply.tokens):  # the engine took out an empty block
+                return ""
+        self.endpoint = replace(self.endpoint, leaves_reasoning=True)
+        return ""
 
     async def _tool_difference(self, token_in: "TokenIn") -> str:
         if difference := await self._difference(token_in, _TOOL_USE, TOOLS):
@@ -233,3 +262,7 @@ class Paths:
             question = ModelRequest(endpoint.model, OPEN_QUESTION, Sampling())
             endpoint = await self._survey.sampling_facts(endpoint, question, ChatRoute(endpoint))
         self.endpoint = endpoint
+
+
+def _involves_tools(request: ModelRequest) -> bool:
+    return bool(request.tools) or any(message.get("tool_calls") for message in request.messages)

@@ -69,6 +69,10 @@ class Rendering:
                 message[field] = message[field].replace(self._tokenizer.special_texts[token], "")
         return message
 
+    def text(self, sampled_ids: bytes, *, keep_special: bool = False) -> str:
+        """Return a reply as an engine with no parsers would."""
+        return self._tokenizer.decode(self._without_end(unpack_ids(sampled_ids)), skip_special_tokens=not keep_special)
+
     def read_back(self, messages: list[Message], tools: Tools, reply: int) -> Message:
         """Render a conversation, and parse the ids of `messages[reply]` as if they had been sampled."""
         prompt, whole = unpack_ids(self.render(messages[:reply], tools)), unpack_ids(self.render(messages, tools))

@@ -56,6 +56,8 @@ class TokenIn:
         self._context = endpoint.max_model_len
         self._wants_experts = options.routed_experts
         self._is_as_chat = options.client == "auto"
+        self.leaves_reasoning = False
+        """Whether reasoning stays in a reply's text."""
         kinds = [Sglang] if endpoint.engine == "sglang" else [VllmScaleOut, Vllm]
         self._routes = [kind(endpoint, options.routed_experts) for kind in kinds]
         self.paths = [route.path for route in self._routes]
@@ -91,6 +93,9 @@ class TokenIn:
             start = max(0, len(os.path.commonprefix(texts)) - 20)  # noqa: RUF071
             here, there = (repr(text[start : start + 60]) for text in texts)
         return f"prompts are rendered differently here than by the inference server: {here} against {there}"
+
+    def text(self, tokens: Tokens) -> str:
+        return self._renderings("{}").text(tokens.sampled_ids)
 
     def read_back(self, messages: list[Message], tools: Tools, reply: int) -> Message:
         return self._renderings("{}").read_back(messages, tools, reply)
@@ -150,11 +155,35 @@ class TokenIn:
 
     def parse(self, call: ModelRequest, tokens: Tokens) -> Message:
         keeps = call.sampling.extra_body.get("skip_special_tokens") is False
-        message = self._rendering(call).parse(tokens.sampled_ids, tokens.prompt_ids, call.tools, keep_special=keeps)
+        rendering = self._rendering(call)
+        message = rendering.parse(tokens.sampled_ids, tokens.prompt_ids, call.tools, keep_special=keeps)
+        if self._is_as_chat:
+            self._make_like_chat(message, call, lambda: rendering.text(tokens.sampled_ids, keep_special=keeps))
+            self._cut_stop_token(message, call, tokens)
         _cut_at_stop(message, call)
-        if self._is_as_chat and "tool_calls" in message and (call.options or {}).get("parallel_tool_calls") is False:
-            del message["tool_calls"][1:]  # as vLLM's chat route does
         return message
+
+    def _make_like_chat(self, message: Message, call: ModelRequest, text: Callable[[], str]) -> None:
+        """Undo the parsing that the engine's chat route would not have done, so that no reward depends on the path."""
+        if not call.tools and message.pop("tool_calls", None):  # the taskset may read them from the text
+            message["content"] = text().split("</think>", 1)[-1] if "reasoning_content" in message else text()
+        if "tool_calls" in message:
+            if (call.options or {}).get("parallel_tool_calls") is False:
+                del message["tool_calls"][1:]  # as vLLM does
+            if self.leaves_reasoning:
+                thinking, end, _ = text().partition("</think>")
+                if end and end not in message["content"]:
+                    message["content"] = thinking + end + message["content"]
+                    message.pop("reasoning_content", None)
+        elif self.leaves_reasoning:
+            message["content"] = text()
+            message.pop("reasoning_content", None)
+
+    def _cut_stop_token(self, message: Message, call: ModelRequest, tokens: Tokens) -> None:
+        """Take the text of one of `stop_token_ids` off the reply that it ended. It stays in the ids."""
+        extra, last = call.sampling.extra_body, unpack_ids(tokens.sampled_ids[-4:])
+        if last[0] in (extra.get("stop_token_ids") or ()) and not extra.get("include_stop_str_in_output"):
+            message["content"] = message["content"].removesuffix(self._tokenizer.decode(last))
 
     def _rendering(self, call: ModelRequest) -> Rendering:
         extra = call.sampling.extra_body

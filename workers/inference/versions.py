@@ -51,6 +51,13 @@ class Labels:
         return at_start
 
 
+class AdapterLabels(Labels):
+    """For an adapter with versions of its own. The engine's labels name only the base model's weights."""
+
+    def spans(self, reported: list[EngineSpan] | None, count: int, at_start: int) -> list[Span]:
+        return [(at_start, 0, count)]
+
+
 def for_version(sampling: Sampling, policy: PolicyState, endpoint: Endpoint) -> Sampling:
     """Asks for the engine's spans, and keeps the call off what other weights left in the prefix cache."""
     extra = sampling.extra_body

@@ -1,12 +1,21 @@
 """The default client: which path each call takes, and what start-up says of the engine."""
 
+import contextlib
 import subprocess
 import sys
 
 import pytest
 
 from envserver import Client
+from envserver.protocol.policy import PolicyState
+from envserver.protocol.request import Sampling
+from envserver.workers.config import RolloutConfig
+from envserver.workers.inference.calls import ModelRequest
 from envserver.workers.inference.cautions import path_taken, training_cautions
+from envserver.workers.inference.client import Inference
+from envserver.workers.inference.http import Http
+from envserver.workers.inference.paths import Needs
+from envserver.workers.timing.time_limit import TimeLimit
 from tests.support.conversations import Scored, assert_exact, chat_for, converse, harness_of, user
 from tests.support.engine import Say, StandIn
 from tests.support.rollouts import worker
@@ -104,9 +113,125 @@ async def test_tool_calls_that_we_cannot_parse_are_left_to_the_engine(tmp_path, 
 
 @pytest.mark.parametrize(("thinking", "path"), [("<think>hm", "ids"), ("[THINK]hm", "chat")])
 async def test_reasoning_that_only_the_engine_can_find_means_chat(engine, thinking, path):
-    engine.probe_reply = Sample(thinking, edit=lambda reply: reply.get("choices", [{}])[0].update(message=THOUGHT))
+    engine.probe_reply = Sample(thinking, edit=show_reasoning)
     await examined(engine)
     assert paths(engine) == [path] * 2
+
+
+CALL = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+
+
+@pytest.mark.parametrize("reply", ["<think>hm</think>\n\nso", "<think>hm", f" See {CALL} there."])
+async def test_what_the_engine_leaves_in_a_reply_s_text_stays_there(engine, reply):
+    engine.script = lambda prompt: reply
+    for client in ("auto", "chat"):
+        output = await converse(chat_for(2), engine, model="base", inference={"client": client})
+        assert output.completion[0] == {"role": "assistant", "content": reply}
+    assert paths(engine) == ["ids", "ids", "chat", "chat"]
+
+
+async def test_reasoning_left_in_the_text_keeps_the_tool_call_and_the_branch(engine):
+    engine.script = lambda prompt: f"<think>hm</think>so{CALL}"
+    output = await converse(chat_for(2, tools=TOOLS), engine, model="base")
+    reply = output.completion[0]
+    assert (reply["content"], len(reply["tool_calls"]), len(output.branches)) == ("<think>hm</think>so", 1, 1)
+    assert "reasoning_content" not in reply
+
+
+@pytest.mark.parametrize("parses", [True, False])
+async def test_a_renderer_reads_no_tool_call_when_no_tools_were_offered(tmp_path, parses):
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: f"<think>hm</think>so{CALL}") as engine:
+        if parses:
+            engine.probe_reply = Sample("<think>hm", edit=show_reasoning)
+        inference = {"renderer": {"name": "default", "tool-parser": "qwen3", "reasoning-parser": "think"}}
+        output = await converse(chat_for(1), engine, model="base", inference=inference)
+    assert paths(engine) == ["ids"] and "tool_calls" not in output.completion[0]
+    assert output.completion[0]["content"] == ("" if parses else "<think>hm</think>") + f"so{CALL}"
+
+
+def show_reasoning(reply):
+    reply.get("choices", [{}])[0].update(message=THOUGHT)
+
+
+@pytest.mark.parametrize("how", ["always", "if told to", "an empty block", "behind the router"])
+async def test_reasoning_is_taken_out_if_the_engine_takes_it_out(tmp_path, how):
+    def parse(reply):
+        if "message" in (choice := reply.get("choices", [{}])[0]):
+            if how == "an empty block":
+                choice["message"] = {"content": "Hello."}
+            elif how != "if told to" or engine.tokenizer.decode(choice["prompt_token_ids"]).endswith("<think>"):
+                choice["message"] = THOUGHT
+
+    folder = write_tokenizer(tmp_path, CHATML + "{% if enable_thinking %}<think>{% endif %}")
+    with TokenEngine(folder, lambda prompt: "<think>hm</think>so", "sglang") as engine:
+        sample = {"if told to": "hm", "an empty block": "<think></think>Hello."}.get(how, "<think>hm")
+        engine.probe_reply, engine.routed = Sample(sample, edit=parse), how == "behind the router"
+        output = await converse(chat_for(1), engine, model="base")
+    assert paths(engine) == ["ids"]
+    assert output.completion[0] == {"role": "assistant", "content": "so", "reasoning_content": "hm"}
+
+
+async def test_a_stop_token_is_in_the_ids_and_not_in_the_text(tmp_path):
+    def stop_there(reply):
+        choice = reply["choices"][0]
+        del choice["token_ids"][-1], choice["logprobs"]["token_logprobs"][-1]
+        reply["usage"]["completion_tokens"] -= 1
+
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: Sample("42;", edit=stop_there)) as engine:
+        sampling = {"extra_body": {"stop_token_ids": [ord(";")]}}
+        output = await converse(chat_for(1), engine, model="base", sampling=sampling)
+    assert (output.completion[0]["content"], output.branches[0].token_ids[-1]) == ("42", ord(";"))
+
+
+async def test_the_engine_is_left_to_interpret_reasoning_effort(engine):
+    await converse(chat_for(1), engine, model="base", sampling={"extra_body": {"reasoning_effort": "none"}})
+    assert paths(engine) == ["chat"]
+
+
+async def test_a_model_folder_that_cannot_be_looked_at_means_chat(engine):
+    engine.folder = "/" + "x" * 300  # fails in `stat`, as a folder that is closed to this user does
+    assert "OSError" in path_taken(await examined(engine))
+    assert paths(engine) == ["chat"] * 2
+
+
+async def test_a_template_that_fails_while_it_is_examined_means_chat(tmp_path):
+    refusal = "{% if tools and messages | length == 1 %}{{ raise_exception('too short') }}{% endif %}"
+    with TokenEngine(write_tokenizer(tmp_path, refusal + CHATML)) as engine:
+        assert "too short" in path_taken(await examined(engine, None))
+    assert paths(engine) == ["chat"] * 2
+
+
+@contextlib.asynccontextmanager
+async def connected(engine, known=None, needs=Needs(), **options):  # noqa: B008
+    http = Http()
+    inference = Inference(RolloutConfig.parse({"inference_url": engine.url, "model": "base", **options}), http)
+    try:
+        await inference.connect(known, needs)
+        yield inference
+    finally:
+        await http.close()
+
+
+async def test_a_later_worker_examines_tools_if_the_first_had_none(engine):
+    async with connected(engine, needs=Needs(several_turns=True)) as first:
+        assert first.endpoint.token_in == "without tools"
+    async with connected(engine, first.endpoint, Needs(several_turns=True, tools=True)) as later:
+        model = later.model_for(Sampling(), several_turns=True)
+        assert (await model.prepare(ModelRequest("base", [user("Hi")], Sampling(), TOOLS))).is_rendered
+
+
+@pytest.mark.parametrize("client", ["chat", "tokens"])
+async def test_an_adapter_s_own_version_is_not_replaced_by_the_base_model_s(tmp_path, client):
+    def relabel(response):
+        (response.get("metadata") or response["meta_info"])["weight_versions"][0]["version"] = "1"
+
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: Sample("Hi", edit=relabel), "sglang") as engine:
+        async with connected(engine, inference={"client": client}) as inference:
+            own = PolicyState(1, 7, salt="a")
+            inference.gates.obey(PolicyState(1), {"adapter": own, "base": own})
+            for model, version in (("adapter", 7), ("base", 1)):
+                reply = await inference.generate(ModelRequest(model, [user("Hi")], Sampling()), TimeLimit(60))
+                assert [span[0] for span in reply.versions] == [version]
 
 
 async def test_an_engine_with_no_tool_parser_is_no_matter_if_we_have_one(engine):
