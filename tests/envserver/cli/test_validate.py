@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from envserver import Sandbox, Task, Taskset, TasksetConfig, Toolset, User, group_reward, reward
+from envserver import Harness, HarnessConfig, Sandbox, Task, Taskset, TasksetConfig, Toolset, User, group_reward, reward
 from envserver._cli import main
 from envserver.workers.running import tampering
 from tests.docs.manual import example
@@ -296,8 +296,14 @@ def test_an_error_names_the_authors_line(cli, answers, place):
 
 
 def test_with_several_agents_it_checks_only_that_rollouts_are_scored(validate):
+    class Turns(Harness[HarnessConfig]):
+        async def run(self, episode):
+            for name in Duel.agents:
+                await episode.agent(name).complete(episode.messages)
+
     class Duel(Echo):
         agents = ("policy", "rival")
+        harness = name_of(Turns)
 
         async def right(self, task, rollout):
             return {"policy": 1.0, "rival": -1.0}
