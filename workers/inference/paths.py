@@ -13,7 +13,7 @@ from envserver.protocol.request import SAMPLING_FIELDS, Sampling
 from envserver.workers.config import RolloutConfig
 from envserver.workers.errors import ConfigError, InferenceError
 from envserver.workers.inference.calls import ContextOverflow, Earlier, ModelRequest, RenderingRefused, Tools
-from envserver.workers.inference.chat import ChatRoute
+from envserver.workers.inference.chat import ChatRoute, has_grammar
 from envserver.workers.inference.discovery import GREETING, Prober
 from envserver.workers.inference.survey import OPEN_QUESTION, TOOLS, Survey
 
@@ -113,6 +113,8 @@ class Paths:
             return self.endpoint.why_chat or "start-up did not examine tools"
         if request.options and request.options.get("tool_choice") not in (None, "auto"):
             return "only the chat route enforces tool_choice"
+        if self.endpoint.engine == "sglang" and not self.endpoint.leaves_reasoning and has_grammar(request):
+            return "only SGLang's chat route lets a model reason before a response_format applies"
         for name in request.sampling.extra_body.keys() - _SAME_ON_BOTH_PATHS:
             return f"extra_body has {name!r}"
         contents = (content for message in request.messages if type(content := message.get("content")) is list)

@@ -188,6 +188,16 @@ async def test_the_engine_is_left_to_interpret_reasoning_effort(engine):
     assert paths(engine) == ["chat"]
 
 
+async def test_a_format_takes_chat_where_token_in_would_apply_it_to_the_reasoning(engine):
+    async def agent(session):
+        await session.complete([user("Hi")], None, {"response_format": {"type": "json_object"}})
+
+    await converse(agent, engine, model="base")
+    engine.probe_reply = Sample("<think>hm", edit=show_reasoning)
+    await converse(agent, engine, model="base")
+    assert paths(engine) == ["ids", "chat" if engine.kind == "sglang" else "ids"]
+
+
 async def test_a_model_folder_that_cannot_be_looked_at_means_chat(engine):
     engine.folder = "/" + "x" * 300  # fails in `stat`, as a folder that is closed to this user does
     assert "OSError" in path_taken(await examined(engine))
