@@ -20,7 +20,8 @@ def check(*words):
 def test_a_healthy_engine_is_fit(engine):
     status, found = check("--inference-url", engine.url)
     assert (status, "ok prefix" in found, "ok client" in found) == (0, True, True)
-    assert ["ok seeds" in found, "ok versions" in found] == [engine.has("seeds"), engine.has("versions")]
+    has_versions = engine.has("versions") and engine.name != "vllm-scale-out"  # its chat route has none
+    assert ["ok seeds" in found, "ok versions" in found] == [engine.has("seeds"), has_versions]
     assert "warn prompts" not in found
 
 
