@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import structlog
 
 from envserver import ConfigError, Sandbox, Task, Taskset, reward
 from tests.docs.manual import ROOT, example
@@ -35,9 +36,9 @@ async def test_rows_become_tasks():
 def test_a_bad_row_is_reported_as_the_page_shows():
     save("quiz.csv", "country,capital\nPeru,Lima\nKenya,Nairobi\nChad,N'Djamena\nUSA,Washington, D.C.\n")
     names = execute(example("writing-a-taskset.md", "class Capitals("))
-    with pytest.raises(ConfigError) as refusal:
-        names["Capitals"](names["CapitalsConfig"](data="quiz.csv")).load_tasks()
-    assert str(refusal.value) == example("data.md", "quiz.csv, line 5").strip()
+    with structlog.testing.capture_logs() as logs:
+        assert len(names["Capitals"](names["CapitalsConfig"](data="quiz.csv")).load_tasks()) == 3
+    assert [warning["first"] for warning in logs] == [[example("data.md", "quiz.csv, line 5").strip()]]
 
 
 async def test_a_tool_and_its_state():

@@ -135,7 +135,7 @@ def test_trl_gets_tokens_and_rewards(address, monkeypatch):
 async def test_verls_loop_runs_the_task_that_a_row_names(address, monkeypatch):
     pretend_installed(monkeypatch, "verl")
     pretend_installed(monkeypatch, "verl.experimental.agent_loop.agent_loop", AgentLoopOutput=SimpleNamespace)
-    limits = SimpleNamespace(rollout=SimpleNamespace(prompt_length=512, response_length=512))
+    limits = SimpleNamespace(rollout=SimpleNamespace(prompt_length=512, response_length=512), model={})
     [entry] = yaml.safe_load(swap(example("trainer-adapters.md", "_target_"), {SERVER: address}))
     loop = pkgutil.resolve_name(entry.pop("_target_"))(
         SimpleNamespace(config=SimpleNamespace(actor_rollout_ref=limits)), **entry
