@@ -94,17 +94,17 @@ def application(runs: Runs) -> web.Application:
     app.on_response_prepare.append(_add_headers)
     app.cleanup_ctx.append(following)
 
-    def route(name: str, query_type: type[Q], answer: Callable[[Runs, Q], Struct]) -> None:
-        app.router.add_get(f"/api/{name}", _api(runs, query_type, answer))
+    def add_get(path: str, query_type: type[Q], answer: Callable[[Runs, Q], Struct]) -> None:
+        app.router.add_get(path, _api(runs, query_type, answer))
 
-    route("run", Scope, _run)
-    route("table", TableQuery, lambda runs, query: overview.table(runs[0].index, query))
-    route("curves", Selection, lambda runs, query: curves(runs[0].index, query))
-    route("tasks", TasksQuery, lambda runs, query: tasks(runs[0].index, query, runs[0].pass_reward))
-    route("comparison", ComparisonQuery, _comparison)
-    route("rollout", _RolloutQuery, lambda runs, query: rollouts.detail(*_find(runs, query), query.agent))
-    route("group", _GroupQuery, lambda runs, query: rollouts.group(*_find(runs, query), query.agent, query.page))
-    route("tokens", _TokenQuery, _tokens)
+    add_get("/api/run", Scope, _run)
+    add_get("/api/table", TableQuery, lambda runs, query: overview.table(runs[0].index, query))
+    add_get("/api/curves", Selection, lambda runs, query: curves(runs[0].index, query))
+    add_get("/api/tasks", TasksQuery, lambda runs, query: tasks(runs[0].index, query, runs[0].pass_reward))
+    add_get("/api/comparison", ComparisonQuery, _comparison)
+    add_get("/api/rollout", _RolloutQuery, lambda runs, query: rollouts.detail(*_find(runs, query), query.agent))
+    add_get("/api/group", _GroupQuery, lambda runs, query: rollouts.group(*_find(runs, query), query.agent, query.page))
+    add_get("/api/tokens", _TokenQuery, _tokens)
     for path in _STATIC.iterdir():
         if path.suffix in _TYPES:
             app.router.add_get("/" + path.name.removesuffix("index.html"), _file(path))

@@ -123,7 +123,7 @@ def routes():
     for top in (PACKAGE, PACKAGE / "workers"):  # in a checkout this is a link, which rglob does not follow
         for path in top.rglob("*.py"):
             text = path.read_text()
-            for method, route in re.findall(r'(?:web\.|router\.add_)(get|post)\(\s*"(/[^"]*)"', text):
+            for method, route in re.findall(r'(?:web\.|add_)(get|post)\(\s*"(/[^"]*)"', text):
                 yield f"{method.upper()} {route}"
             if path.parent.name == "proxy":
                 yield from (f"proxy {route}" for route in re.findall(r'"(/[a-z][a-z_/0-9]*)"', text))
