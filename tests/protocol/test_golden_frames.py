@@ -13,7 +13,7 @@ from envserver.protocol.catalog import Endpoint, TasksetInfo
 from envserver.protocol.output import Branch, RolloutError, RolloutOutput, RoutedExperts, Timing, Turn, Usage
 from envserver.protocol.policy import PolicyState
 from envserver.protocol.request import RunSpec, Sampling
-from envserver.protocol.status import Status, Totals, Vitals, WorkerStatus
+from envserver.protocol.status import RunningRollout, Status, Totals, Vitals, WorkerStatus
 
 ERROR = RolloutError("WorkerLost", "gone", "delivery")
 INFO = wire.ServerInfo(
@@ -94,8 +94,14 @@ FROM_CLIENT = [
         wire.SetPolicy(2, 0, True, True),
         "9185a474797065a9736574706f6c696379a87265766973696f6e02a776657273696f6e00a6706175736564c3a5647261696ec3",
     ),
+    (wire.GetRunning("g-0"), "9182a474797065aa67657472756e6e696e67a7726f6c6c6f7574a3672d30"),
 ]
 TO_CLIENT = [
+    (
+        wire.RunningReply([RunningRollout("g-0", "t", 1, stage="run")]),
+        "9182a474797065ac72756e6e696e677265706c79a8726f6c6c6f7574739184a26964a3672d30a77461736b736574a174aa65"
+        "78616d706c655f696401a57374616765a372756e",
+    ),
     (wire.InfoReply(), "9181a474797065a9696e666f7265706c79"),
     (
         wire.InfoReply(INFO),
