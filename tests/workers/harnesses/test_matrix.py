@@ -13,8 +13,12 @@ async def test_a_program_reaches_tools_that_have_a_runtime_of_their_own(case):
 
 
 def test_the_page_has_a_row_for_every_harness_and_runtime():
-    assert set(HARNESSES) == set(plugins.installed("harness")) - {"verifiers"}  # which runs only its own tasksets
-    assert {case.name for case in CASES} == set(plugins.installed("runtime"))
+    assert set(HARNESSES) == set(plugins.installed("harness")) - {
+        "verifiers",
+        "steps",
+    }  # these run only their own tasks
+    # Those two need a cluster or an ordinary user, so they have checks of their own, as the page says.
+    assert {case.name for case in CASES} == set(plugins.installed("runtime")) - {"kubernetes", "apptainer"}
     page = PAGE.read_text()
     for case in CASES:
         verdicts = "stand-in" if case.name in STAND_INS else "passed"
