@@ -17,6 +17,8 @@ _DEEPEST = 48
 
 def to_serializable(value: Any, _ancestors: tuple[int, ...] = ()) -> Any:
     """Never raises: what has no plain form becomes text, and the values beside it are kept."""
+    if value is None or (type(value) is str and value.isascii()):
+        return value
     if id(value) in _ancestors:
         return "<cycle>"
     if len(_ancestors) > _DEEPEST:

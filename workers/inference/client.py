@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -225,11 +226,11 @@ class Inference:
                 raise
             return await self._send(route, attempt, max_tokens, replica)
 
-    async def _send(self, route: Route, attempt: Attempt, max_tokens: int | None, replica: Replica) -> bytes:
+    def _send(self, route: Route, attempt: Attempt, max_tokens: int | None, replica: Replica) -> Awaitable[bytes]:
         request = attempt.request
         headers = (bearer(request.api_key) or self._headers) | {"X-Session-ID": request.session_id}
         url, body = route.url(replica.url, attempt), route.body(attempt, max_tokens)
-        return await self._send_to(replica, url, body, headers, request.session_id)
+        return self._send_to(replica, url, body, headers, request.session_id)
 
     async def _send_to(self, replica: Replica, url: str, body: Any, headers: dict[str, str], session_id: str) -> bytes:
         sending = self._http.send(url, body, headers, self._timeout)

@@ -3,14 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
 from envserver.protocol.messages import Run
-from envserver.protocol.output import Prefix, RolloutError, RolloutOutput, Timing, set_rewards
+from envserver.protocol.output import POLICY, Prefix, RolloutError, RolloutOutput, Timing, set_rewards
 from envserver.protocol.request import RunSpec
 from envserver.protocol.status import RunningRollout
 from envserver.workers.authoring.rollout import Record, record_of
@@ -190,7 +189,8 @@ class RolloutRun:
         agents, record = resources.agents, record_of(resources.rollout)
         output.attempt += self._tries - 1
         output.timing = self.timing
-        output.timing.model = min(self.timing.run, sum([each.model_seconds for each in agents.sessions.values()]))
+        for session in agents.sessions.values():
+            self.timing.model = min(self.timing.run, self.timing.model + session.model_seconds)
         output.timing.total = time.perf_counter() - self._began
         output.answer = to_serializable(self._task.answer)
         write_traces(output, agents.traces.values(), [turn for turn, _ in record.turns])
@@ -208,6 +208,11 @@ class RolloutRun:
 
     def _write_score(self, score: Score, record: Record) -> None:
         output = self._output
+        output.metrics |= score.metrics
+        output.floored = self.floored
+        if not (record.credits or score.by_agent) and self.resources.agents.names == (POLICY,):
+            output.reward, output.is_completed = score.reward, True
+            return
         try:
             for (turn, _), credit in zip(record.turns, record.credit_by_turn(), strict=True) if record.credits else ():
                 turn.credit = credit
@@ -215,8 +220,6 @@ class RolloutRun:
             set_rewards(output, score.rewards(self.resources.agents.rewarded(score.by_agent)))
         except RolloutFault as fault:  # the sum is too large for a float
             output.errors = [as_error(fault, "score")]
-        output.metrics |= score.metrics
-        output.floored = self.floored
         if record.credits and output.reward is not None:
             output.metrics["credit"] = sum(turn.credit for turn in output.trajectory)
 
@@ -255,31 +258,34 @@ class RolloutRun:
             self.floored = as_error(fault, self._stage)
             record_of(resources.rollout).credits.clear()
             return Score(verdict, {"floored": 1.0})
-        await resources.rule_out_host(self._judged_since)
+        if resources.may_have_met_host_fault:
+            await resources.rule_out_host(self._judged_since)
         return score
 
     async def _stages(self) -> Score:
         environment, resources = self._job.environment, self.resources
-        if environment.needs_setup:
-            await self._timed("setup", resources.set_up())
-        await self._timed("run", self._run())
-        self._judged_since = time.monotonic()
-        if environment.has_finalize:
-            finalize = resources.call_hook("finalize", environment.taskset.finalize, environment.timeout.finalize)
-            await self._timed("finalize", finalize)
-        score: Score = await self._timed(
-            "score", environment.rubric.score(self._task, resources.rollout, self._job.services.graders)
-        )
-        return score
-
-    async def _timed(self, stage: str, work: Awaitable[Any]) -> Any:
-        self._stage = stage
-        self._stage_began = began = time.perf_counter()
         try:
-            return await work
+            if environment.needs_setup:
+                self._begin("setup")
+                await resources.set_up()
+            self._begin("run")
+            await self._run()
+            self._judged_since = time.monotonic()
+            if environment.has_finalize:
+                self._begin("finalize")
+                await resources.call_hook("finalize", environment.taskset.finalize, environment.timeout.finalize)
+            self._begin("score")
+            return await environment.rubric.score(self._task, resources.rollout, self._job.services.graders)
         finally:
+            self._begin(self._stage)
             self._stage_began = 0.0
-            setattr(self.timing, stage, time.perf_counter() - began)
+
+    def _begin(self, stage: str) -> None:
+        """Note the time of the stage that has ended, and start the next."""
+        now = time.perf_counter()
+        if self._stage_began:
+            setattr(self.timing, self._stage, now - self._stage_began)
+        self._stage, self._stage_began = stage, now
 
     async def _run(self) -> None:
         resources = self.resources

@@ -89,6 +89,10 @@ class RolloutResources:
         async with self._authors_code(name, timeout):
             return await user_code.call(method, self.task, self.rollout)
 
+    @property
+    def may_have_met_host_fault(self) -> bool:
+        return bool(self._starting_runtime or self._fresh_sandboxes) or host_health.was_told_to_stop()
+
     async def rule_out_host(self, judged_since: float, fault: RolloutFault | None = None) -> None:
         """Raise HostError if the host has failed this rollout, even if its code caught that, or never saw it.
 

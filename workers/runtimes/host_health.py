@@ -44,6 +44,10 @@ def note_stop_signal() -> None:
     _stop_signal_at = min(_stop_signal_at, time.monotonic())
 
 
+def was_told_to_stop() -> bool:
+    return _stop_signal_at < math.inf
+
+
 def all_were_signalled(since: float) -> bool:
     """Whether a stop signal went to every process of this worker, after `since` or just before."""
     return since - _SIGNAL_SPREAD < _stop_signal_at < math.inf and _canary is not None and _canary.poll() is not None

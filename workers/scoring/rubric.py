@@ -64,6 +64,10 @@ class Rubric:
         return [f"{each.mark.role} {each.name}" for each in self._single if (id(rollout), each.name) in self._calls]
 
     async def score(self, task: Task, rollout: Rollout, graders: Graders) -> Score:
+        if len(self._single) == 1:
+            score = await self._part(self._single[0], task, rollout, graders)
+            _number("the weighted sum", score.reward)
+            return score
         total = Score()
         for part in await _concurrently([self._part(scorer, task, rollout, graders) for scorer in self._single]):
             total.add(part)
@@ -141,6 +145,8 @@ class Rubric:
 
 
 def _number(source: str, value: Any) -> float:
+    if type(value) is float and value - value == 0:  # finite
+        return value
     try:
         number = float(value) if hasattr(value, "__float__") else math.nan
     except (TypeError, ValueError, OverflowError):

@@ -199,7 +199,7 @@ class Session:
             await self._call_ended.wait()
         if outcome.is_over:
             await self._refuse()
-        new_input = trace.count_new_tokens(node, request.prompt_ids) if request.prompt_ids else 1
+        new_input = trace.count_new_tokens(node, request.prompt_ids) if needs_count and request.prompt_ids else 1
         limited_by = "max_tokens"
         for name, left in room(limits, trace, new_input).items():
             if left <= 0:

@@ -17,7 +17,13 @@ _STALL = 0.5
 _FREEZE = 3.0
 
 _innermost: ContextVar["TimeLimit | None"] = ContextVar("time_limit", default=None)
-_this_thread = threading.local()
+
+
+class _ThisThread(threading.local):
+    ticker: "_Ticker | None" = None
+
+
+_this_thread = _ThisThread()
 
 
 class TimeLimit:
@@ -26,13 +32,26 @@ class TimeLimit:
     It never fires while it is held or stopped, and does not count the time for which the whole worker stood still.
     """
 
-    __slots__ = ("_cancels_before", "_clock", "_seconds", "_task", "_ticker", "_timer", "_token", "has_fired")
+    __slots__ = (
+        "_cancels_before",
+        "_clock",
+        "_is_due",
+        "_started",
+        "_task",
+        "_ticker",
+        "_timer",
+        "_token",
+        "has_fired",
+        "seconds",
+    )
 
     def __init__(self, seconds: float | None) -> None:
         self.has_fired = False
         """Whether the block was cancelled, by the time running out or by `fire`."""
-        self._seconds = math.inf if seconds is None else seconds
-        self._clock = Clock()
+        self.seconds = math.inf if seconds is None else seconds
+        self._started = math.inf
+        self._clock: Clock | None = None  # most limits are never held or excused
+        self._is_due = False
         self._task: asyncio.Task[object] | None = None
         self._timer: asyncio.Handle | None = None
 
@@ -42,15 +61,22 @@ class TimeLimit:
         return _innermost.get() or TimeLimit(None)
 
     async def __aenter__(self) -> Self:
-        self._task = task = asyncio.current_task()
+        # Asking for the running loop costs a system call, so the loop that this thread used last is tried first.
+        ticker = _this_thread.ticker
+        if ticker is None or (task := asyncio.current_task(ticker.loop)) is None:
+            ticker = _this_thread.ticker = _Ticker(asyncio.get_running_loop())
+            task = asyncio.current_task()
         assert task
-        self._cancels_before = task.cancelling()
+        self._task, self._ticker, self._cancels_before = task, ticker, task.cancelling()
         self._token = _innermost.set(self)
-        self._clock.start(now := time.monotonic())
-        self._ticker = _Ticker.of(task.get_loop())
-        self._ticker.add(self, now)
-        if self._seconds < 2 * _TICK:
-            self._timer = task.get_loop().call_later(self._seconds, self.check)
+        self._started = now = time.monotonic()
+        if self._clock:
+            self._clock.start(now)
+        ticker.limits[self] = now + self.seconds
+        if ticker.due == math.inf:
+            ticker.schedule(now)
+        if self.seconds < 2 * _TICK:
+            self._timer = ticker.loop.call_later(self.seconds, self.check)
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
@@ -66,7 +92,7 @@ class TimeLimit:
 
     @property
     def is_spent(self) -> bool:
-        return self._seconds_left() <= 0
+        return time.monotonic() - self._started >= self.seconds and self._seconds_left() <= 0
 
     def fire(self) -> None:
         """Cancel the block at the loop's next turn, whatever time it has left."""
@@ -75,16 +101,19 @@ class TimeLimit:
 
     def hold(self) -> float:
         """Keep the limit from firing until `release` is given the returned time. The time between still counts."""
-        self._clock.hold(now := time.monotonic())
+        (self._clock or self._new_clock()).hold(now := time.monotonic())
         return now
 
     def release(self, held_at: float) -> None:
+        assert self._clock
         self._clock.release(held_at)
-        self.check()
+        if self._is_due:
+            self.check()
 
     def excuse(self, since: float, until: float) -> None:
         """Give back a span of `time.monotonic()`."""
-        self._clock.excuse(since, until)
+        if until > since:
+            (self._clock or self._new_clock()).excuse(since, until)
 
     def stop(self) -> float:
         """Stop counting until `restart` is given the returned time."""
@@ -105,7 +134,8 @@ class TimeLimit:
 
     def check(self) -> None:
         """Fire if the time is up, or set a timer if it soon will be. Most limits never need a timer of their own."""
-        if self._task is None or self._clock.is_held:
+        self._is_due = bool(self._clock and self._clock.is_held)
+        if self._task is None or self._is_due:
             return
         if (left := self._seconds_left()) <= 0:
             self.fire()
@@ -116,15 +146,16 @@ class TimeLimit:
         else:
             self._ticker.limits[self] = time.monotonic() + left
 
-    @property
-    def seconds(self) -> float:
-        return self._seconds
+    def _new_clock(self) -> Clock:
+        self._clock = Clock()
+        self._clock.start(self._started)
+        return self._clock
 
     def _seconds_left(self) -> float:
         now = time.monotonic()
         if self._task and now - self._ticker.due > _STALL:  # this call has come before the late tick
             self._ticker.excuse_stall(now)
-        return self._seconds - self._clock.charged(now)
+        return self.seconds - (self._clock or self._new_clock()).charged(now)
 
     def _cancel(self) -> None:
         if self._task and not self.has_fired:
@@ -143,18 +174,6 @@ class _Ticker:
         self.thawed_at = -math.inf
         self._cpu = 0.0
 
-    @staticmethod
-    def of(loop: asyncio.AbstractEventLoop) -> "_Ticker":
-        ticker: _Ticker | None = getattr(_this_thread, "ticker", None)
-        if ticker is None or ticker.loop is not loop:
-            ticker = _this_thread.ticker = _Ticker(loop)
-        return ticker
-
-    def add(self, limit: TimeLimit, now: float) -> None:
-        self.limits[limit] = now + limit.seconds
-        if self.due == math.inf:
-            self._schedule(now)
-
     def excuse_stall(self, now: float) -> None:
         if now - self.due > max(_FREEZE, 10 * (time.process_time() - self._cpu)):  # rather than busy
             self.thawed_at = now
@@ -162,7 +181,7 @@ class _Ticker:
             limit.excuse(self.due, now)
         self.due = now
 
-    def _schedule(self, now: float) -> None:
+    def schedule(self, now: float) -> None:
         self.due, self._cpu = now + _TICK, time.process_time()
         self.loop.call_later(_TICK, self._tick)
 
@@ -171,7 +190,7 @@ class _Ticker:
             self.excuse_stall(now)
         self.due = math.inf
         if self.limits:
-            self._schedule(now)
+            self.schedule(now)
         soon = now + 2 * _TICK
         for limit in [limit for limit, earliest in self.limits.items() if earliest < soon]:
             limit.check()
@@ -179,7 +198,9 @@ class _Ticker:
 
 def was_frozen_since(moment: float) -> bool:
     """Whether this process has been kept from running for seconds, as a suspended host is, since `moment`."""
-    ticker, now = _Ticker.of(asyncio.get_running_loop()), time.monotonic()
+    ticker, now = _this_thread.ticker, time.monotonic()
+    if ticker is None:
+        return False
     if now - ticker.due > _STALL:
         ticker.excuse_stall(now)
     return ticker.thawed_at > moment

@@ -54,9 +54,17 @@ class Toolbox:
             return Result.error(f"unknown tool {name!r}; {nearest(name, self._entries)}")
         task = asyncio.create_task(self._run(self._entries[name], arguments), name=name)
         self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        # Awaiting the task itself would keep a cancelled caller waiting for it, and `asyncio.wait` costs more.
+        ended = task.get_loop().create_future()
+
+        def end(task: asyncio.Task[Result]) -> None:
+            self._running.discard(task)
+            if not ended.done():
+                ended.set_result(None)
+
+        task.add_done_callback(end)
         try:
-            await asyncio.wait([task])
+            await ended
         finally:
             task.cancel()
         return OVER if task.cancelled() else task.result()
