@@ -1,18 +1,16 @@
-"""A worker's one connection pool, and what each HTTP failure means."""
+"""A worker's JSON requests, and what each HTTP failure means."""
 
 import email.utils
 import errno
 import re
 import time
-from functools import lru_cache
 from typing import Any
 
-import aiohttp
 import msgspec
-from yarl import URL
 
 from envserver.workers.errors import HostError, InferenceError
 from envserver.workers.inference.calls import ContextOverflow
+from envserver.workers.inference.connections import Connections, without_login
 from envserver.workers.serializable import to_serializable
 from envserver.workers.timing.time_limit import TimeLimit
 
@@ -22,8 +20,6 @@ _OVERFLOW = re.compile(
     r"|exceed_context_size_error|exceeds the available context size"  # llama.cpp
 )
 _HOST_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
-_CONNECT_TIMEOUT = 10.0
-_parse_url = lru_cache(maxsize=64)(URL)
 
 
 class HttpFailure(InferenceError):
@@ -41,41 +37,31 @@ class HttpFailure(InferenceError):
 
 class Http:
     def __init__(self) -> None:
-        self._pool = aiohttp.ClientSession(
-            # vLLM closes a connection after 5 idle seconds, and a request that races with that fails.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Content-Type": "application/json"},
-            read_bufsize=2**20,
-        )
+        self._connections = Connections()
 
     async def send(self, url: str, body: Any, headers: dict[str, str], timeout: float) -> bytes:
         """POSTs `body` as JSON, or GETs when it is None. Cancelling hangs up, which makes an engine abort."""
-        method, data = ("GET", None) if body is None else ("POST", _encode(body))
-        target = _parse_url(url)
+        data = None if body is None else _encode(body)
         try:
-            async with (
-                TimeLimit(timeout),
-                self._pool.request(method, target, data=data, headers=headers, allow_redirects=False) as response,
-            ):
-                content = await response.read()
-        except aiohttp.ClientError as error:
-            if isinstance(error, OSError) and error.errno in _HOST_ERRORS:
+            async with TimeLimit(timeout):
+                response = await self._connections.request(url, data, headers)
+        except OSError as error:
+            if error.errno in _HOST_ERRORS:
                 raise HostError(f"this worker cannot open a connection: {error}") from None
-            raise HttpFailure(f"no whole reply from {target.with_user(None)}: {error}") from None
-        except TimeoutError:
-            raise HttpFailure(f"no reply from {target.with_user(None)} in {timeout:g} s") from None
+            if isinstance(error, TimeoutError):
+                raise HttpFailure(f"no reply from {without_login(url)} in {timeout:g} s") from None
+            raise HttpFailure(f"no whole reply from {without_login(url)}: {error}") from None
         if response.status == 200:
-            return content
-        text = " ".join(content[:2000].decode(errors="replace").split())
+            return response.body
+        text = " ".join(response.body[:2000].decode(errors="replace").split())
         if response.status in (400, 413) and _OVERFLOW.search(text):
             raise ContextOverflow(text)
-        message = f"HTTP {response.status} from {target.with_user(None)}: {text[:500]}"
-        raise HttpFailure(message, response.status, _retry_after(response.headers.get("Retry-After", "")))
+        message = f"HTTP {response.status} from {without_login(url)}: {text[:500]}"
+        wait = _retry_after(response.headers.get(b"retry-after", b"").decode("latin-1").strip())
+        raise HttpFailure(message, response.status, wait)
 
     async def close(self) -> None:
-        await self._pool.close()
+        await self._connections.close()
 
 
 def bearer(key: str | None) -> dict[str, str]:
