@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 import structlog
-from yarl import URL
 
+from envserver.workers.inference.connections import without_login
 from envserver.workers.inference.http import HttpFailure
 from envserver.workers.inference.versions import Labels
 
@@ -22,6 +22,8 @@ _TRIAL_INTERVAL = 5.0
 """Seconds after which a replica that is avoided gets one real call, to show whether it is better."""
 _SLOW = 4.0
 """A replica whose tokens take this many times as long as the quickest one's is slow. Less than that is noise."""
+_NEVER_SLOW = 0.02
+"""Seconds for a token. Below this, a hiccup of a few milliseconds in a short call would count as slowness."""
 _REMEMBERED_SESSIONS = 2**14
 
 
@@ -52,7 +54,7 @@ class Replica:
 
     @property
     def name(self) -> str:
-        return str(URL(self.url).with_user(None))
+        return without_login(self.url)
 
     def is_due_a_trial(self, now: float) -> bool:
         return not self.calls and now >= self.left_at + _TRIAL_INTERVAL
@@ -187,7 +189,8 @@ class Replicas:
 
     def _slowness(self, replica: Replica) -> float:
         quickest = min((each.per_token for each in self.all if not each.down and not each.trouble), default=0)
-        return replica.per_token / quickest if 0 < _SLOW * quickest < replica.per_token < math.inf else 1
+        is_slow = quickest > 0 and max(_SLOW * quickest, _NEVER_SLOW) < replica.per_token < math.inf
+        return replica.per_token / quickest if is_slow else 1
 
     def _wait_left(self) -> float:
         return 0.0 if self._all_down_since is None else self._all_down_since + self._outage_wait - time.monotonic()
