@@ -73,7 +73,9 @@ class _Replies:
         return _whole(choice, prompt.count(b",") + 1, self._workload.tokens)
 
     def generate(self, body: bytes) -> bytes:
-        return self._generated(body.count(b",%d," % END_OF_RESULT_ID))
+        start = body.index(b"[", body.index(b'"token_ids"'))
+        read = body.count(b",", start, body.index(b"]", start)) + 1
+        return self._generated(body.count(b",%d," % END_OF_RESULT_ID), read)
 
     def _chat_choice(self, turn: int) -> dict:
         workload, (name, arguments) = self._workload, self._workload.call()
@@ -102,18 +104,24 @@ class _Replies:
         fields = {"text": "".join(texts), "logprobs": details, "token_ids": self._workload.sampled_ids(turn)}
         return {name: Raw(encode(value)) for name, value in fields.items()} | {"finish_reason": "stop"}
 
-    def _generated(self, turn: int) -> bytes:
+    def _generated(self, turn: int, read: int) -> bytes:
         ids = self._workload.sampled_ids(turn)
         entries = [
             {"token": f"token_id:{token_id}", "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token_id, logprob in zip(ids, self._workload.logprobs(turn), strict=True)
         ]
         choice = {"index": 0, "logprobs": {"content": entries}, "finish_reason": "stop", "token_ids": ids}
-        return encode({"request_id": "0", "choices": [choice], "prompt_logprobs": None})
+        return encode(
+            {"request_id": "0", "choices": [choice], "usage": _usage(read, len(ids)), "prompt_logprobs": None}
+        )
+
+
+def _usage(read: int, sampled: int) -> dict:
+    return {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}
 
 
 def _whole(choice: dict, read: int, sampled: int, prompt_ids: list[int] | None = None) -> bytes:
-    usage = {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}
+    usage = _usage(read, sampled)
     choices = [{"index": 0, **choice, "stop_reason": None}]
     reply = {"id": "0", "created": 0, "model": MODEL, "choices": choices, "usage": usage, "prompt_logprobs": None}
     return encode(reply | {"prompt_token_ids": prompt_ids})

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from envserver.workers.config import Choice
 from envserver.workers.errors import ConfigError
+from envserver.workers.inference import renderer_package
 from envserver.workers.inference.tokenizer import Tokenizer
 from envserver.workers.options import describe
 from envserver.workers.plugins import missing_extra
@@ -30,20 +31,19 @@ class Format:
         """Return a renderer, and the variables for the model's template if that is to render in its place."""
         if self._config is None:
             return _TagParser(self._tokenizer), variables
-        from renderers import base, create_renderer
-
-        config = base.merge_chat_template_kwargs(self._config, variables)
-        return create_renderer(self._tokenizer, config), config.model_extra or {} if self.name == "default" else None
+        config = renderer_package.module("base").merge_chat_template_kwargs(self._config, variables)
+        renderer = renderer_package.create(self._tokenizer, config)
+        return renderer, config.model_extra or {} if self.name == "default" else None
 
 
 def _configure(tokenizer: Tokenizer, choice: Choice) -> Any:
-    """Return the configuration for `renderers`, or None to do without that package, whose import takes 100 MB."""
+    """Return the configuration for `renderers`, or None to do without that package."""
     name, options = "" if choice.name == "auto" else choice.name, choice.options
     is_asked_for = bool(name or options)
     if not is_asked_for and Path(tokenizer.name_or_path).is_dir() and not _other_syntax(tokenizer):
         return None  # it knows models only by their hub ids
     try:
-        from renderers import base, config_from_name
+        base, configs = map(renderer_package.module, ("base", "configs"))
     except ModuleNotFoundError:
         if is_asked_for:
             raise missing_extra("--inference.renderer", "renderers") from None
@@ -54,7 +54,7 @@ def _configure(tokenizer: Tokenizer, choice: Choice) -> Any:
     if name == "default" and _has_tool_tags(tokenizer):
         options = {"tool_parser": _other_syntax(tokenizer) or "qwen3"} | options
     try:
-        return type(config_from_name(name)).model_validate(options)
+        return type(configs.config_from_name(name)).model_validate(options)
     except ValidationError as error:
         raise ConfigError(describe(error, "inference.renderer")) from None
     except ValueError as error:

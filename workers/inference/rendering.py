@@ -1,7 +1,7 @@
 """Between messages and token ids, in a model's format."""
 
 import json
-import uuid
+import os
 from typing import Any
 
 from envserver.protocol.output import Message
@@ -9,6 +9,7 @@ from envserver.workers.errors import InferenceError
 from envserver.workers.inference.calls import Earlier, Tools
 from envserver.workers.inference.formats import Format
 from envserver.workers.inference.ids import pack_ids, unpack_ids
+from envserver.workers.inference.renderer_package import pack_rendered
 from envserver.workers.inference.template import Template
 from envserver.workers.inference.tokenizer import Tokenizer
 from envserver.workers.serializable import to_serializable
@@ -31,7 +32,7 @@ class Rendering:
     def render(self, messages: list[Message], tools: Tools) -> bytes:
         plain = [_plain(message) for message in messages]
         if self._template is None:
-            return pack_ids(self._renderer.render_ids(plain, tools=tools, add_generation_prompt=True))
+            return pack_rendered(self._renderer.render_ids(plain, tools=tools, add_generation_prompt=True))
         if tools and not self._renderer.supports_tools and "tools" in self._tokenizer.chat_template:
             raise InferenceError(
                 "no parser is known for this model's tool calls: set --inference.renderer.tool-parser, "
@@ -48,14 +49,32 @@ class Rendering:
         prompt = self._current_turn(earlier.ids, earlier.start)
         sampled = unpack_ids(earlier.ids[earlier.start * 4 :])
         if self._template:
-            plain = [_plain(message) for message in messages]
-            plain[reply] |= self._as_sampled(sampled, prompt, tools)  # the echo may have lost some of it
-            added = self._template.bridge(plain, tools, reply, sampled)
+            added = self._added_by_template(self._template, messages, tools, earlier.later, prompt, sampled)
         else:
             new = [_named(_plain(message), messages[reply]) for message in messages[reply + 1 :]]
             bridged, known = self._renderer.bridge_to_next_turn(prompt, sampled, new, tools=tools), prompt + sampled
-            added = bridged.token_ids[len(known) :] if bridged and bridged.token_ids[: len(known)] == known else None
-        return earlier.ids + pack_ids(added) if added else None
+            goes_on = bridged and bridged.token_ids[: len(known)] == known
+            added = pack_rendered(bridged.token_ids[len(known) :]) if goes_on else b""
+        return earlier.ids + added if added else None
+
+    def _added_by_template(
+        self,
+        template: Template,
+        messages: list[Message],
+        tools: Tools,
+        later: int,
+        prompt: list[int],
+        sampled: list[int],
+    ) -> bytes:
+        as_sampled = self._as_sampled(sampled, prompt, tools)  # the echo may have lost some of it
+
+        def bridge(read: list[Message], prompt_end: list[int] | None) -> list[int] | None:
+            plain, reply = [_plain(message) for message in read], len(read) - later - 1
+            plain[reply] |= as_sampled
+            return template.bridge(plain, tools, reply, sampled, prompt_end)
+
+        excerpt = template.excerpt(messages, len(messages) - later - 1)
+        return pack_ids((excerpt is not messages and bridge(excerpt, prompt)) or bridge(messages, None) or [])
 
     def parse(self, sampled_ids: bytes, prompt_ids: bytes, tools: Tools, *, keep_special: bool = False) -> Message:
         """Make the message that an engine's chat route would: its text has no special tokens, and is never cut."""
@@ -132,7 +151,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
         "name": to_serializable(str(call.name)),
         "arguments": to_serializable(arguments),
     }
-    return {"id": call.id or f"call_{uuid.uuid4().hex[:24]}", "function": function, "type": "function"}
+    return {"id": call.id or f"call_{os.urandom(12).hex()}", "function": function, "type": "function"}
 
 
 def _plain(message: Message) -> Message:

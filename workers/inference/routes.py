@@ -5,7 +5,6 @@ import io
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec import Raw, Struct
 
 from envserver.protocol.catalog import Endpoint
@@ -98,6 +97,8 @@ class Vllm:
         return Sampled(tokens, reason, choice.routed_experts, choice.weight_versions, arrays)
 
     def experts(self, data: bytes, rows: int) -> RoutedExperts | None:
+        import numpy as np  # few runs need it, and it takes 7 MB in each worker
+
         array = np.load(io.BytesIO(data), allow_pickle=False)
         fits = array.ndim > 1 and len(array) == rows and array.size
         return RoutedExperts(bytearray(array.tobytes()), array.dtype.str, list(array.shape)) if fits else None

@@ -1,9 +1,9 @@
 """Packs the per-token lists that an engine sends into the named arrays of a branch."""
 
+import math
+import struct
 from collections.abc import Iterable, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from itertools import chain
 
 from envserver.protocol.output import Rows
 from envserver.workers.errors import TokenError
@@ -19,12 +19,12 @@ def top_arrays(positions: Sequence[Candidates], width: int, count: int) -> list[
     """Return the `width` likeliest ids of each of `count` sampled tokens, and their logprobs, likeliest first."""
     if len(positions) != count:
         raise TokenError("the reply has no top logprobs for some of its tokens")
-    ids, logprobs = np.full((count, width), -1, "<i4"), np.full((count, width), -np.inf, "<f4")
-    for row, candidates in enumerate(positions):
-        best = sorted((-value, token) for value, token in candidates if value is not None and value > _MISSING)[:width]
-        ids[row, : len(best)] = [token for _, token in best]
-        logprobs[row, : len(best)] = [-value for value, _ in best]
-    return [_rows("top_ids", ids), _rows("top_logprobs", logprobs)]
+    best = [
+        sorted((-value, token) for value, token in candidates if value is not None and value > _MISSING)[:width]
+        for candidates in positions
+    ]
+    ids, logprobs = [[token for _, token in row] for row in best], [[-value for value, _ in row] for row in best]
+    return [_rows("top_ids", ids, width, "i", -1), _rows("top_logprobs", logprobs, width, "f", -math.inf)]
 
 
 def mask_array(kept: list[list[int]] | None, count: int) -> Rows:
@@ -34,11 +34,9 @@ def mask_array(kept: list[list[int]] | None, count: int) -> Rows:
             "the reply has no sampling mask: start vLLM with --return-sampling-mask and --enable-scale-out",
             retryable=False,
         )
-    ids = np.full((count, max(map(len, kept))), -1, "<i4")
-    for row, tokens in enumerate(kept):
-        ids[row, : len(tokens)] = tokens
-    return _rows("sampling_mask", ids)
+    return _rows("sampling_mask", kept, max(map(len, kept)), "i", -1)
 
 
-def _rows(name: str, array: NDArray[np.generic]) -> Rows:
-    return Rows(name, 0, array.tobytes(), array.dtype.str, list(array.shape))
+def _rows(name: str, rows: Sequence[Sequence[float]], width: int, code: str, filler: float) -> Rows:
+    values = chain.from_iterable([*row, *[filler] * (width - len(row))] for row in rows)
+    return Rows(name, 0, struct.pack(f"<{len(rows) * width}{code}", *values), f"<{code}4", [len(rows), width])

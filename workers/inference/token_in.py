@@ -111,9 +111,8 @@ class TokenIn:
         if call.options and call.options.get("tool_choice") not in (None, "auto"):
             _warn_of_tool_choice()
         if earlier:
-            # Only a template has to read the whole conversation.
-            read = messages if self._format.name == "default" else messages[-earlier.later - 1 :]
-            extended = await _run(lambda: self._rendering(call).extend(earlier, messages, tools), _is_small(read))
+            is_small = _is_small(messages[len(messages) - earlier.later :])
+            extended = await _run(lambda: self._rendering(call).extend(earlier, messages, tools), is_small)
             if extended:
                 return replace(call, prompt_ids=extended, is_rendered=True, inherited=len(earlier.ids) // 4)
         is_small = _is_small([*messages, *(tools or ())])

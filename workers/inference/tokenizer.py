@@ -1,21 +1,19 @@
 """A model's tokenizer and chat template, from a folder or from the Hugging Face hub, without `transformers`."""
 
+import ctypes
 import json
-import re
-from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import tokenizers
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from envserver.workers.errors import ConfigError
 from envserver.workers.inference.ids import unpack_ids
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 
 def model_file(model: str, file: str, remedy: str) -> Path:
@@ -24,6 +22,8 @@ def model_file(model: str, file: str, remedy: str) -> Path:
         if not (folder / file).is_file():
             raise ConfigError(f"there is no {file} in {folder}; {remedy}")
         return folder / file
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
     try:
         if isinstance(cached := try_to_load_from_cache(model, file), str):
             return Path(cached)
@@ -74,6 +74,8 @@ class Tokenizer:
         backend = _without_length_rules(backend)
         # tokenizers 1 needs compiling; a trainer's transformers holds that package at an earlier version.
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
+        del backend
+        _give_back_freed_memory()
         self._encode_marker = lru_cache(maxsize=256)(self._encode)  # a renderer asks for the same few at every turn
         self._named = {
             name: token["content"] if isinstance(token, dict) else token
@@ -85,11 +87,14 @@ class Tokenizer:
         self.unk_token_id = None  # an unknown marker converts to None, so that <|endoftext|> is never taken for one
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return list((self._encode_marker if len(text) < 32 else self._encode)(text, add_special_tokens))
+        if len(text) < 32:
+            return list(self._encode_marker(text, add_special_tokens))
+        return self._encode(text, add_special_tokens)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> Sequence[int]:
-        text = text.encode(errors="backslashreplace").decode()  # lone surrogates
-        ids: Sequence[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if not text.isascii():
+            text = text.encode(errors="backslashreplace").decode()  # lone surrogates
+        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
@@ -120,15 +125,10 @@ class Tokenizer:
         return self._template.render({"tools": None, **variables, "messages": messages})
 
     @cached_property
-    def _template(self) -> Template:
-        # The dialect that transformers gives to templates. Its `generation` block only marks the assistant's text.
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = _to_json
-        functions = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self.chat_template)
-        return jinja.from_string(source, globals=self._named | functions)
+    def _template(self) -> "Template":
+        from envserver.workers.inference.jinja_dialect import compile_template  # a renderer needs no Jinja
+
+        return compile_template(self.chat_template, self._named)
 
 
 def _without_length_rules(backend: Any) -> Any:
@@ -139,11 +139,7 @@ def _without_length_rules(backend: Any) -> Any:
     return tokenizers.Tokenizer.from_str(json.dumps(json.loads(backend.to_str()) | rules))
 
 
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _give_back_freed_memory() -> None:
+    """Reading a tokenizer takes twice the memory that it keeps, and glibc would hold on to the rest."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

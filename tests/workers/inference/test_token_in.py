@@ -100,6 +100,51 @@ async def test_a_template_is_followed_whatever_it_does(tmp_path, template, branc
     assert len(output.branches) == branches
 
 
+@pytest.mark.parametrize(
+    ("template", "most_messages"),
+    [
+        (CHATML, 5),
+        (CHATML.replace("{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'user' }}"), 15),
+        (CHATML.replace("{{ m.role }}", "{{ m.role }}{{ '!' if m.role == 'user' and loop.index > 8 }}"), 15),
+        (CHATML.replace("{{ m.content", "{{ messages[0].content if m.role == 'user' }}{{ m.content"), 5),
+    ],
+    ids=["plain", "numbers the turns", "changes after 8 messages", "repeats the opening"],
+)
+async def test_a_template_reads_only_the_last_turns_unless_earlier_ones_matter(
+    tmp_path, monkeypatch, template, most_messages
+):
+    def spy(self, messages, variables):
+        if self is not engine.tokenizer and messages[0]["content"] == "Hi":
+            lengths.append(len(messages))
+        return chat_text(self, messages, variables)
+
+    lengths, chat_text = [], Tokenizer.chat_text
+    with TokenEngine(write_tokenizer(tmp_path, template)) as engine:
+        monkeypatch.setattr(Tokenizer, "chat_text", spy)
+        output = await converse(chat_for(8), engine, **through(engine, "tokens"))
+    whole = Template(engine.tokenizer, {}).render(output.prompt + output.completion[:-1], None)
+    assert (engine.calls[-1].prompt_ids, len(output.branches), max(lengths)) == (whole, 1, most_messages)
+
+
+async def test_a_template_that_drops_earlier_reasoning_when_a_user_speaks_is_followed(tmp_path):
+    async def agent(session):
+        messages = [user("Hi")]
+        for turn in range(5):
+            reply = (await session.complete(messages, TOOLS)).message
+            messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "2"}]
+            messages += [user("More.")] if turn == 3 else []
+
+    last_user = "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}{% set n = namespace() %}"
+    kept = "{% if m is sameas last %}{% set n.now = true %}{% endif %}"
+    kept += "{{ '<think>' + m.reasoning_content + '</think>' if n.now and m.reasoning_content }}{{ m.content }}"
+    replies = iter([f"<think>hm</think>{CALL}", *[CALL] * 4])  # only a turn that an excerpt leaves out has reasoning
+    folder = write_tokenizer(tmp_path, last_user + CHATML.replace("{{ m.content | trim }}", kept))
+    with TokenEngine(folder, lambda prompt: next(replies)) as engine:
+        await converse(agent, engine, **through(engine, "tokens"))
+    prompts = [engine.tokenizer.decode(call.prompt_ids) for call in engine.calls]
+    assert ["<think>hm" in prompt for prompt in prompts] == [False, True, True, True, False]
+
+
 @pytest.mark.parametrize(("options", "branches"), [({}, 2), ({"thinking-retention": "all"}, 1)])
 async def test_a_renderer_takes_its_own_options(engine, options, branches):
     engine.script = lambda prompt: "<think>\nhm\n</think>\n\nso"
