@@ -11,7 +11,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.lineup import ALIKE, CONTENDERS, ENVSERVER, FLOOR, PROXY, RELEASED, TOKENS, VERIFIERS, Contender
+from benchmarks.lineup import (
+    ALIKE,
+    CONTENDERS,
+    ENVSERVER,
+    FLOOR,
+    PROXY,
+    PROXY_FLOOR,
+    RELEASED,
+    TOKENS,
+    VERIFIERS,
+    Contender,
+)
 from benchmarks.measuring import Load, alone, cpu_in_turns
 from benchmarks.workload import Workload
 
@@ -20,7 +31,7 @@ from benchmarks.workload import Workload
 class Trial:
     title: str
     load: Load
-    contenders: tuple[Contender, ...] = (FLOOR, ENVSERVER, RELEASED, TOKENS, PROXY, ALIKE, VERIFIERS)
+    contenders: tuple[Contender, ...] = (FLOOR, PROXY_FLOOR, ENVSERVER, RELEASED, TOKENS, PROXY, ALIKE, VERIFIERS)
 
 
 TRIALS = {
@@ -43,7 +54,9 @@ def compare(load: Load, contenders: list[Contender], rounds: int, seconds: float
     entries = [(contender, peers_load if contender is VERIFIERS else load) for contender in contenders]
     others = [alone(*entry, seconds) for entry in entries]
     cpu = dict(zip(contenders, cpu_in_turns(entries, rounds_for(load, rounds), seconds), strict=True))
-    baselines = [baseline for baseline in (FLOOR, RELEASED, VERIFIERS) if baseline in cpu] or contenders[:1]
+    baselines = [baseline for baseline in (FLOOR, PROXY_FLOOR, RELEASED, VERIFIERS) if baseline in cpu] or contenders[
+        :1
+    ]
     table = Table("", "CPU ms", *(f"to {baseline.name}" for baseline in baselines), *others[0], box=box.MARKDOWN)
     for (contender, own), figures in zip(cpu.items(), others, strict=True):
         ratios = ["" if baseline is contender else with_range(own, cpu[baseline], _ratio) for baseline in baselines]

@@ -17,7 +17,7 @@ def main() -> None:
     workers.bind("ipc://*")
     worker = [sys.executable, "-m", "benchmarks.contenders.floor_worker", job.to_argument(), workers.last_endpoint]
     for _ in range(job.workers):
-        subprocess.Popen(worker)
+        subprocess.Popen([*worker, *sys.argv[2:]])
     zmq.proxy(clients, workers)
 
 
