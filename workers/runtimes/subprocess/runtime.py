@@ -1,7 +1,6 @@
 """Runs commands as the worker's own user, in a temporary folder. This is no isolation: see `sandbox` and `docker`."""
 
 import asyncio
-import contextlib
 import errno
 import os
 import shutil
@@ -10,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from envserver.workers.errors import ConfigError, SandboxError
+from envserver.workers.errors import ConfigError, HostError, SandboxError
 from envserver.workers.runtimes import host_health, network
 from envserver.workers.runtimes.base import (
     READ_LIMIT,
@@ -19,7 +18,6 @@ from envserver.workers.runtimes.base import (
     Sandbox,
     WriteError,
     suggest_runtime,
-    uninterrupted,
 )
 from envserver.workers.runtimes.pipes import Pipes, when_ended
 from envserver.workers.runtimes.process import CANNOT_RUN, NOT_FOUND, Process, Unstarted
@@ -42,9 +40,9 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     def __init__(self, config: SubprocessConfig, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
-        self._host_folder = tempfile.gettempdir()
-        self._root = f"{self._host_folder}/{self.label}"
+        self._root = f"{tempfile.gettempdir()}/{self.label}"
         self.workdir = f"{self._root}/work"
+        self._has_folders = False
         self._env = {name: os.environ[name] for name in (*_INHERITED, *config.pass_env) if name in os.environ}
         self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
         self._commands = 0
@@ -52,6 +50,17 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         self._running: set[_Child] = set()
         self._pipes: set[Pipes] = set()
         self._stopped = False
+
+    @property
+    def workdir(self) -> str:
+        """The folders are made when this is first read: a harness that only calls the model needs none."""
+        if not self._has_folders and not self._stopped:
+            self._make_folders()
+        return self._workdir
+
+    @workdir.setter
+    def workdir(self, path: str) -> None:
+        self._workdir = path
 
     @classmethod
     def check(cls, config: SubprocessConfig, sandbox: Sandbox) -> None:
@@ -70,20 +79,16 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
             raise ConfigError("the subprocess runtime needs bash on PATH")
 
     async def start(self) -> None:
-        def prepare() -> None:
-            cleanup.remove_after_this_process(f"{tempfile.gettempdir()}/{self.label.owner}")
-            self._bystanders = cleanup.bystanders()
-            for folder in (self._root, self.workdir):
-                Path(folder).mkdir(mode=0o700)
-
-        await uninterrupted(asyncio.to_thread(prepare))
+        pass
 
     async def stop(self) -> None:
         self._stopped = True
+        if not self._has_folders:
+            return
         await asyncio.gather(*(child.kill() for child in self._running))
         for pipes in list(self._pipes):
             pipes.close()
-        await asyncio.to_thread(self._remove)
+        await asyncio.to_thread(cleanup.remove, Path(self._root), self._bystanders)
 
     async def kill_all(self) -> bool:
         await asyncio.gather(*(child.kill() for child in self._running))
@@ -93,21 +98,11 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
     async def _bytes_written(self) -> int:
         return await asyncio.to_thread(host_health.bytes_in, self._root)
 
-    def _remove(self) -> None:
-        if not self._commands:  # then there is no process to look for, and most likely no file
-            with contextlib.suppress(OSError):
-                Path(self.workdir).rmdir()
-                Path(self._root).rmdir()
-                return
-        cleanup.remove(Path(self._root), self._bystanders)
-
     async def _spawn(
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
         if self._stopped:
             raise SandboxError("the sandbox has been stopped", retryable=False)
-        if not self._commands:
-            self._make_home_and_tmp()
         self._commands += 1
         child = _Child(output_limit, f"{self._root}/{self._commands}/", self._bystanders)
         try:
@@ -121,13 +116,18 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         self._running.add(child)
         return child
 
-    def _make_home_and_tmp(self) -> None:
-        """Make the HOME and TMPDIR folders. That is slow, so it waits for the first command."""
+    def _make_folders(self) -> None:
+        self._host_folder = tempfile.gettempdir()
         try:
-            for name in ("HOME", "TMPDIR"):
-                Path(self._env[name]).mkdir(mode=0o700, exist_ok=True)
+            cleanup.remove_after_this_process(f"{self._host_folder}/{self.label.owner}")
+            self._bystanders = cleanup.bystanders()
+            Path(self._root).mkdir(mode=0o700)
+            self._has_folders = True
+            for folder in (self._workdir, self._env["HOME"], self._env["TMPDIR"]):
+                Path(folder).mkdir(mode=0o700)
         except OSError as error:
-            raise SandboxError(f"cannot make a temporary folder: {error}") from None
+            self._host_fault = f"cannot make a temporary folder: {error}"
+            raise HostError(self._host_fault) from None
 
     async def expose(self, port: int) -> str:
         return network.loopback_url(port)
