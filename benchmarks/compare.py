@@ -45,6 +45,7 @@ TRIALS = {
         "one turn of 200 tokens that takes 10 s", Load(Workload(200), 10_000, 10), (FLOOR, ENVSERVER, VERIFIERS)
     ),
 }
+_BASELINES = (FLOOR, PROXY_FLOOR, RELEASED, VERIFIERS)
 _MOST_FOR_PEER = 1000
 """Rollouts in flight. It needs minutes to start 10,000."""
 
@@ -54,9 +55,7 @@ def compare(load: Load, contenders: list[Contender], rounds: int, seconds: float
     entries = [(contender, peers_load if contender is VERIFIERS else load) for contender in contenders]
     others = [alone(*entry, seconds) for entry in entries]
     cpu = dict(zip(contenders, cpu_in_turns(entries, rounds_for(load, rounds), seconds), strict=True))
-    baselines = [baseline for baseline in (FLOOR, PROXY_FLOOR, RELEASED, VERIFIERS) if baseline in cpu] or contenders[
-        :1
-    ]
+    baselines = [baseline for baseline in _BASELINES if baseline in cpu] or contenders[:1]
     table = Table("", "CPU ms", *(f"to {baseline.name}" for baseline in baselines), *others[0], box=box.MARKDOWN)
     for (contender, own), figures in zip(cpu.items(), others, strict=True):
         ratios = ["" if baseline is contender else with_range(own, cpu[baseline], _ratio) for baseline in baselines]

@@ -1,5 +1,6 @@
 """The peer, `verifiers`, in a venv of its own under the user's cache folder."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -30,15 +31,20 @@ tokenizer.save_pretrained(sys.argv[1])
 
 def install() -> None:
     """Install the peer from PyPI, with bytecode, and its tokenizer from the hub, unless that is already done."""
-    finished = VENV / "installed"
-    if finished.exists():
-        return
+    VENV.parent.mkdir(parents=True, exist_ok=True)
+    with (VENV.parent / "verifiers.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (VENV / "installed").exists():
+            _install()
+            (VENV / "installed").touch()
+
+
+def _install() -> None:
     print(f"Installing verifiers {VERSION} into {VENV} (once, about 600 MB)", file=sys.stderr)
     venv.create(VENV, clear=True, symlinks=True, with_pip=True)
     subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--compile", *REQUIREMENTS], check=True)
     quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
     subprocess.run([PYTHON, "-c", _SAVE_TOKENIZER, TOKENIZER], env=quiet, check=True)
-    finished.touch()
 
 
 def environment(scratch: Path) -> dict[str, str]:

@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 
-from envserver.workers.errors import ConfigError, SandboxError
+from envserver.workers.errors import ConfigError, HostError
 from envserver.workers.runtimes.base import Sandbox, WriteError
 from envserver.workers.runtimes.process_tree import MARK, ProcessTable
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
@@ -54,13 +55,21 @@ async def test_files_outside_its_folder_are_neither_read_nor_written(pool, tmp_p
     assert (tmp_path / "answers").read_text() == "42"
 
 
-async def test_a_first_command_that_could_not_get_its_folders_can_be_run_again(pool):
+async def test_folders_are_made_at_their_first_use(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     runtime = await pool.acquire(Sandbox())
-    (obstacle := Path(runtime.workdir).with_name("tmp")).touch()
-    with pytest.raises(SandboxError, match="temporary folder"):
-        await runtime.run("true")
-    obstacle.unlink()
+    assert not list(tmp_path.iterdir())
     assert (await runtime.run('test -d "$HOME" -a -d "$TMPDIR"')).exit_code == 0
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+async def test_folders_that_cannot_be_made_are_the_fault_of_the_host(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    runtime = await pool.acquire(Sandbox())
+    with pytest.raises(HostError, match="temporary folder"):
+        await runtime.run("true")
+    with pytest.raises(HostError, match="temporary folder"):  # even if the harness carried on
+        await runtime.rule_out_host(0)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="elsewhere every process is searched")

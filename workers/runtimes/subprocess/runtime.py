@@ -53,9 +53,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     @property
     def workdir(self) -> str:
-        """The folders are made when this is first read: a harness that only calls the model needs none."""
-        if not self._has_folders and not self._stopped:
-            self._make_folders()
+        self._make_folders()
         return self._workdir
 
     @workdir.setter
@@ -103,6 +101,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
     ) -> Process:
         if self._stopped:
             raise SandboxError("the sandbox has been stopped", retryable=False)
+        self._make_folders()
         self._commands += 1
         child = _Child(output_limit, f"{self._root}/{self._commands}/", self._bystanders)
         try:
@@ -117,6 +116,9 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         return child
 
     def _make_folders(self) -> None:
+        """Make the folders at their first use: a harness that only calls the model needs none."""
+        if self._has_folders or self._stopped:
+            return
         self._host_folder = tempfile.gettempdir()
         try:
             cleanup.remove_after_this_process(f"{self._host_folder}/{self.label.owner}")
