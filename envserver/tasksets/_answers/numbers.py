@@ -78,6 +78,8 @@ _CLOSING_CHECK = re.compile(
 _EITHER_WAY = re.compile(r"[^\d.,]*[1-9]\d{0,2}[.,]\d{3}\D*")
 """A number whose mark may be a decimal one, or may group its thousands."""
 _DECIMAL = re.compile(r"[^\d.,]*(?:\d+|\d{1,3}(?:[., ]\d{3})+)(?P<mark>[.,])(?:\d\d?|\d{4,}|(?<=\b0.)\d{3})\D*")
+_ACCOUNTING = re.compile(r"[$€£]?(?:\([$€£]?\d[\d., ]*%?\)|\d[\d., ]*-)")
+"""(3) or 3-, which is how a spreadsheet may write -3."""
 _BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 
 
@@ -95,8 +97,8 @@ def gold_number(answer: str) -> Fraction:
     """Return a gold answer's value. One that cannot be read is an error, because every reply would score 0."""
     written = (boxed(answer) or [answer])[-1] if "\\boxed" in answer else answer
     is_a_code = re.match(r"#|[A-Za-z]+[:_-]?\d", written) and not re.match(r"(?i)rs|usd", written)  # #DIV/0!, B12
-    if is_a_code or (value := _marked(written)) is None:
-        raise ValueError(f"the answer {answer[:60]!r} is not one number, written as in 1,234.5")
+    if is_a_code or _ACCOUNTING.fullmatch(written) or (value := _marked(written)) is None:
+        raise ValueError(f"the answer {answer[:60]!r} is not one number, written as in 1,234.5 or -3")
     return value
 
 

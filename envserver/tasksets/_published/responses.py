@@ -9,6 +9,8 @@ from envserver.tasksets._published.steps import Message, Reply
 
 Item = dict[str, Any]
 
+_ROLES = ("system", "developer", "user", "assistant")
+
 
 def prompt(request: Mapping[str, Any]) -> list[Message]:
     """Return a request's instructions and input as messages. Raise ValueError for what a chat cannot hold."""
@@ -18,6 +20,8 @@ def prompt(request: Mapping[str, Any]) -> list[Message]:
         messages.append({"role": "system", "content": request["instructions"]})
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         kind, role = item.get("type") or "message", item.get("role")
+        if kind == "message" and role not in _ROLES:
+            raise ValueError(f"a message's role is {role!r}; choose from: {', '.join(_ROLES)}")
         if kind == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])})
         elif kind == "message" and role != "assistant":
@@ -61,6 +65,8 @@ def tools(request: Mapping[str, Any]) -> list[Item] | None:
     for tool in request.get("tools") or ():
         if tool["type"] != "function":
             raise ValueError(f"a tool of type {tool['type']!r} cannot be offered in a chat")
+        if not tool.get("name"):
+            raise ValueError('a tool has no name; write it as {"type": "function", "name": ..., "parameters": ...}')
         function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
         offered.append({"type": "function", "function": function})
     return offered or None

@@ -86,6 +86,8 @@ def option_letter(options: dict[str, str], answer: str, is_index: bool) -> str |
     It is None if the answer is no option, and the answer itself if it is a number that leaves the option in doubt.
     """
     labels, texts = [label.upper() for label in options], [text.casefold() for text in options.values()]
+    if re.fullmatch(r"\d+\.0", answer) and answer not in texts:  # pandas writes a column of integers with a gap so
+        answer = answer.removesuffix(".0")
     if (label := answer.strip("().").upper()) in labels:
         return LETTERS[labels.index(label)]
     places = [] if is_index or answer.casefold() not in texts else [texts.index(answer.casefold())]

@@ -106,11 +106,19 @@ async def test_one_of_their_servers_runs_by_name_on_its_own_examples(engine):
     assert sorted(rewards) == [0] * 9 + [1]
 
 
-async def test_a_bad_row_is_refused_with_its_line(nemo):
-    for request, words in [("text", "must be a JSON object"), ({"input": [{"role": "user"}]}, "not a Responses API")]:
-        with pytest.raises(ConfigError, match=f"line 2.*{words}"):
-            async with nemo([ROW, {"responses_create_params": request}]):
-                pass
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("text", "must be a JSON object"),
+        ({"input": [{"role": "user"}]}, "not a Responses API"),
+        ({"input": [{"role": "User", "content": "Hi"}]}, "role is 'User'"),
+        ({"input": "Hi", "tools": [{"type": "function", "function": {"name": "add"}}]}, "a tool has no name"),
+    ],
+)
+async def test_a_bad_row_is_refused_with_its_line(nemo, given, words):
+    with pytest.raises(ConfigError, match=f"line 2.*{words}"):
+        async with nemo([ROW, {"responses_create_params": given}]):
+            pass
 
 
 def test_an_input_with_a_history_becomes_a_chat():

@@ -139,6 +139,7 @@ def test_a_reference_reply_and_parquets_padding_never_reach_the_prompt(tmp_path)
     [
         {"options": ["A)Rome", "B)Paris", "C)Oslo"], "correct": "B"},
         {"choices": ["Rome", "Paris", "Oslo"], "answer": 1},
+        {"choices": ["Rome", "Paris", "Oslo"], "answer": 1.0},
         {"choices": '["Rome", "Paris", "Oslo"]', "answer": "Paris"},
         {"choices": {"text": ["Rome", "Paris", "Oslo"], "label": ["1", "2", "3"]}, "answerKey": "2"},
         {"options": [{"A": "Rome", "B": None}, {"B": "Paris"}, {"C": "Oslo"}], "expected_answer": "B"},
@@ -169,6 +170,7 @@ def answers_of(path, text, **options):
 def test_a_number_among_options_that_are_numbers_is_no_index(tmp_path):
     row = '{"question": "?", "options": [2, 4, 6, 8], "answer": %d}'
     assert answers_of(tmp_path / "a.jsonl", row % 6) == ["C"]
+    assert answers_of(tmp_path / "a.jsonl", '{"question": "?", "options": [1.0, 1.5], "answer": 1.0}') == ["A"]
     with pytest.raises(ConfigError, match="does not name one option"):
         answers_of(tmp_path / "a.jsonl", row % 2)
 

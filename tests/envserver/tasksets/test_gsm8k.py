@@ -342,7 +342,7 @@ async def test_it_agrees_with_the_published_labels():
     assert [ours for ours, _ in verdicts] == [label for _, label in verdicts]
 
 
-@pytest.mark.parametrize("answer", ["#### many", "#### 3 or 4", "1,5", "B12"])
+@pytest.mark.parametrize("answer", ["#### many", "#### 3 or 4", "1,5", "B12", "(3)", "($1,200.50)", "3-"])
 def test_a_gold_answer_that_is_no_number_is_refused_at_start_up(tmp_path, answer):
     path = tmp_path / "rows.jsonl"
     path.write_text("\n" + json.dumps({"question": "How many?", "answer": answer}))
