@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from envserver.protocol.output import Message
 from envserver.workers.inference.calls import Generation
 from envserver.workers.proxy import conversation
 from envserver.workers.proxy.conversation import Choices, Part, Refusal, Tool
-from envserver.workers.proxy.dialect import Caller, Exchange, Json, decode, event, new_id
+from envserver.workers.proxy.dialect import Caller, Exchange, Json, event, new_id
+from envserver.workers.proxy.history import Shape
 from envserver.workers.proxy.memory import as_object
 
 _SIGNATURE = "unsigned"  # agents drop a thinking block that has none
@@ -84,7 +85,7 @@ class _OutputConfig(Struct):
 
 
 class _Request(Struct):
-    messages: list[_Message]
+    messages: list[Raw]
     system: str | list[_Text] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
@@ -93,15 +94,12 @@ class _Request(Struct):
     stream: bool | None = None
 
 
-_decoder = msgspec.json.Decoder(_Request)
-
-
 class AnthropicMessages(Exchange):
     def __init__(self, body: bytes, caller: Caller) -> None:
-        request = decode(body, _decoder)
+        request, items = caller.history.read(body, _SHAPE)
         messages = [{"role": "system", "content": _content(request.system)}] if request.system else []
-        for message in request.messages:
-            messages += _messages(message)
+        for item in items:
+            messages += item
         conversation.name_results(messages)
         self.chat = conversation.chat(messages, list(_tools(request.tools or [])), _choices(request))
         self.streamed = bool(request.stream)
@@ -236,3 +234,6 @@ def _ending(generation: Generation) -> Json:
 
 def _usage(generation: Generation) -> Json:
     return {"input_tokens": generation.usage.prompt_tokens, "output_tokens": generation.usage.completion_tokens}
+
+
+_SHAPE = Shape(msgspec.json.Decoder(_Request), "messages", msgspec.json.Decoder(_Message), _messages)

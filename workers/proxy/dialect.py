@@ -1,19 +1,18 @@
 """What a dialect is: one API's request read as OpenAI chat, and a generation written in that API's words."""
 
-import json
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from envserver.workers.inference.calls import Generation
 from envserver.workers.proxy.conversation import Chat, Refusal
+from envserver.workers.proxy.history import History
 from envserver.workers.proxy.memory import Memory
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +21,7 @@ class Caller:
 
     model: str
     memory: Memory
+    history: History
 
 
 class Exchange(ABC):
@@ -56,18 +56,6 @@ class Exchange(ABC):
         """OpenAI's error body, unless overridden."""
         error = {"message": str(refusal), "type": "invalid_request_error", "param": None, "code": refusal.code}
         return {"error": error}
-
-
-def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
-    try:
-        try:
-            return decoder.decode(body)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:  # agents cut a command's output in the middle of a surrogate pair
-            return decoder.decode(json.dumps(json.loads(body), ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise Refusal(f"malformed request: {error}") from None
 
 
 def event(data: Json) -> bytes:

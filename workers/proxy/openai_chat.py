@@ -4,13 +4,14 @@ import time
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from envserver.protocol.output import Message, Usage
 from envserver.workers.inference.calls import Generation
 from envserver.workers.proxy import conversation
 from envserver.workers.proxy.conversation import Choices, Part, Refusal
-from envserver.workers.proxy.dialect import Caller, Exchange, Json, decode, event, new_id
+from envserver.workers.proxy.dialect import Caller, Exchange, Json, event, new_id
+from envserver.workers.proxy.history import Shape
 
 
 class _Text(Struct, tag="text"):
@@ -71,7 +72,7 @@ class _StreamOptions(Struct):
 
 
 class _Request(Struct):
-    messages: list[_Message]
+    messages: list[Raw]
     tools: list[_Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | _Tool | None = None
     parallel_tool_calls: bool | None = None
@@ -82,18 +83,15 @@ class _Request(Struct):
     stream_options: _StreamOptions | None = None
 
 
-_decoder = msgspec.json.Decoder(_Request)
-
-
 class OpenAIChat(Exchange):
     def __init__(self, body: bytes, caller: Caller) -> None:
-        request = decode(body, _decoder)
+        request, messages = caller.history.read(body, _SHAPE)
         if request.n not in (None, 1):
             raise Refusal("n must be 1: each call is one turn of the rollout, so make a call for each sample")
         functions = [tool.function for tool in request.tools or ()]
         choice = request.tool_choice
         self.chat = conversation.chat(
-            [_message(message) for message in request.messages],
+            messages,
             [conversation.tool(function.name, function.description, function.parameters) for function in functions],
             Choices(
                 request.stop,
@@ -176,3 +174,6 @@ def _format(wanted: _Format | None) -> Json | None:
 
 def _usage(usage: Usage) -> Json:
     return msgspec.structs.asdict(usage) | {"total_tokens": usage.prompt_tokens + usage.completion_tokens}
+
+
+_SHAPE = Shape(msgspec.json.Decoder(_Request), "messages", msgspec.json.Decoder(_Message), _message)

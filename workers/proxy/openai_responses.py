@@ -19,9 +19,9 @@ _STREAMED_FIELDS = {
 
 class OpenAIResponses(Exchange):
     def __init__(self, body: bytes, caller: Caller) -> None:
-        request = responses_input.read(body)
+        request, messages = responses_input.read(body, caller.history)
         earlier = caller.memory.recall(request.previous_response_id) if request.previous_response_id else []
-        self._history = earlier + responses_input.messages(request)
+        self._history = earlier + messages
         conversation.name_results(self._history)
         instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
         self._tools = responses_input.tools(request)

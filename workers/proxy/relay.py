@@ -11,6 +11,7 @@ from envserver.workers.errors import RolloutFault
 from envserver.workers.inference.calls import Generation
 from envserver.workers.proxy.conversation import Chat, Refusal
 from envserver.workers.proxy.dialect import Caller, Exchange, Json
+from envserver.workers.proxy.history import History
 from envserver.workers.proxy.memory import Memory
 from envserver.workers.proxy.retried_calls import RetriedCalls
 from envserver.workers.session.session import CallRefused, RolloutStopped, Session
@@ -28,11 +29,11 @@ def json_response(body: Json, status: int = 200) -> web.Response:
 class Relay:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._caller = Caller(session.model, Memory())
+        self._caller = Caller(session.model, Memory(), History())
         self._retried_calls = RetriedCalls()
         self._has_warned = False
 
-    async def complete(self, request: web.Request, dialect: type[Exchange]) -> web.StreamResponse:
+    async def complete(self, request: web.BaseRequest, dialect: type[Exchange]) -> web.StreamResponse:
         exchange = await self._read(request, dialect)
         stream = _Stream(request, exchange) if exchange.streamed else None
         says_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # both official SDKs send it
@@ -53,7 +54,7 @@ class Relay:
             if stream:
                 stream.keeping_alive.cancel()
 
-    async def count_tokens(self, request: web.Request, dialect: type[Exchange]) -> int:
+    async def count_tokens(self, request: web.BaseRequest, dialect: type[Exchange]) -> int:
         chat = (await self._read(request, dialect)).chat
         return await self._session.count_tokens(chat.messages, chat.tools)
 
@@ -61,7 +62,7 @@ class Relay:
     def model(self) -> str:
         return self._caller.model
 
-    async def _read(self, request: web.Request, dialect: type[Exchange]) -> Exchange:
+    async def _read(self, request: web.BaseRequest, dialect: type[Exchange]) -> Exchange:
         try:
             if (request.content_length or 0) > BODY_LIMIT:
                 raise web.HTTPRequestEntityTooLarge(BODY_LIMIT, 0)
@@ -93,7 +94,7 @@ class Relay:
 class _Stream:
     """Opens only when there is something to say, so that a quick failure still gets its own HTTP status."""
 
-    def __init__(self, request: web.Request, exchange: Exchange) -> None:
+    def __init__(self, request: web.BaseRequest, exchange: Exchange) -> None:
         self._request = request
         self._exchange = exchange
         self.response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})

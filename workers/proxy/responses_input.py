@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from envserver.protocol.output import Message
 from envserver.workers.proxy import conversation
 from envserver.workers.proxy.conversation import Choices, Part, Refusal, Tool
-from envserver.workers.proxy.dialect import Json, decode
+from envserver.workers.proxy.dialect import Json
+from envserver.workers.proxy.history import History, Shape
 
 # Chat has only functions, so a custom tool, which takes free text, becomes one with these parameters.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -71,7 +72,7 @@ class _TextOptions(Struct):
 
 
 class Request(Struct):
-    input: str | list[_Item] = []
+    input: str | list[Raw] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[_Tool] | None = None
@@ -94,22 +95,22 @@ class Offered(NamedTuple):
     for_chat: Tool
 
 
-_decoder = msgspec.json.Decoder(Request)
+_SHAPE: Shape[Request, _Item] = Shape(
+    msgspec.json.Decoder(Request), "input", msgspec.json.Decoder(_Item), lambda item: item
+)
 
 
-def read(body: bytes) -> Request:
-    request = decode(body, _decoder)
+def read(body: bytes, history: History) -> tuple[Request, list[Message]]:
+    request, items = history.read(body, _SHAPE)
     for name in ("background", "conversation", "prompt"):
         if getattr(request, name):
             raise Refusal(f"`{name}` is not supported: send the whole input, or a previous_response_id")
-    return request
+    return request, [{"role": "user", "content": request.input}] if isinstance(request.input, str) else _messages(items)
 
 
-def messages(request: Request) -> list[Message]:
-    if isinstance(request.input, str):
-        return [{"role": "user", "content": request.input}]
+def _messages(items: list[_Item]) -> list[Message]:
     result: list[Message] = []
-    for item in request.input:
+    for item in items:
         if item.type.endswith("_output"):
             result.append({"role": "tool", "content": _content(item.output), "tool_call_id": _call_id(item)})
         elif item.type != "message" or item.role == "assistant":

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from envserver.protocol.output import Message
 from envserver.workers.inference.calls import Generation
 from envserver.workers.proxy.conversation import Chat
 
@@ -26,13 +27,15 @@ class _Attempts:
 class RetriedCalls:
     def __init__(self) -> None:
         self._attempts: dict[bytes, _Attempts] = {}
+        self._hashed: list[Message] = []
+        self._hash = hashlib.sha256()
 
     @asynccontextmanager
     async def sending(
         self, chat: Chat, sample: Callable[[], Awaitable[Generation]], *, says_retry: bool
     ) -> AsyncIterator[Generation]:
         """Yields the reply to send. If the block raises, the next equal request gets that reply again."""
-        attempts = self._attempts.setdefault(hashlib.sha256(msgspec.json.encode(chat)).digest(), _Attempts())
+        attempts = self._attempts.setdefault(self._digest(chat), _Attempts())
         while says_retry and attempts.running and not attempts.aborted and not attempts.unsent:
             await asyncio.wait(attempts.running, return_when=asyncio.FIRST_COMPLETED)  # its hang-up is still to come
         generation = _earlier_reply(attempts, says_retry)
@@ -51,6 +54,16 @@ class RetriedCalls:
         finally:
             attempts.running.remove(ended)
             ended.set_result(None)
+
+    def _digest(self, chat: Chat) -> bytes:
+        """Hash a request, going on from the last one's messages if it starts with them."""
+        if chat.messages[: len(self._hashed)] != self._hashed:
+            self._hashed, self._hash = [], hashlib.sha256()
+        for message in chat.messages[len(self._hashed) :]:
+            self._hash.update(msgspec.json.encode(message))
+        self._hashed, whole = chat.messages, self._hash.copy()
+        whole.update(msgspec.json.encode((chat.tools, chat.options)))
+        return whole.digest()
 
 
 def _earlier_reply(attempts: _Attempts, says_retry: bool) -> Generation | None:

@@ -16,7 +16,7 @@ from envserver.workers.proxy.openai_responses import OpenAIResponses
 from envserver.workers.proxy.relay import BODY_LIMIT, Relay, json_response
 from envserver.workers.session.session import Session
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 MOST_OPEN_REQUESTS = 256
 _DIALECTS: dict[str, type[Exchange]] = {
@@ -40,16 +40,15 @@ class _Guest:
 class Proxy:
     def __init__(self) -> None:
         self._guests: dict[str, _Guest] = {}
-        self._runner: web.AppRunner | None = None
+        self._runner: web.ServerRunner | None = None
         self._starting = asyncio.Lock()
 
     async def start(self) -> int:
         """Listens, if it does not yet, and returns the port."""
         async with self._starting:
             if self._runner is None:
-                app = web.Application(client_max_size=BODY_LIMIT)
-                app.router.add_route("*", "/{path:.*}", self._handle)
-                self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1.0)
+                server = web.Server(self._handle, request_factory=_request, handler_cancellation=True, access_log=None)
+                self._runner = web.ServerRunner(server, shutdown_timeout=1.0)
                 await self._runner.setup()
             if not self._runner.addresses:
                 await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
@@ -79,7 +78,7 @@ class Proxy:
                 await self._runner.cleanup()
                 self._runner = None
 
-    async def _handle(self, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path.removeprefix("/v1")
         try:
             guest = self._guest(request)
@@ -87,6 +86,9 @@ class Proxy:
             assert task
             guest.requests.add(task)
             try:
+                if request.headers.get("Expect", "").lower() == "100-continue":  # curl waits for this
+                    await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                    request.writer.output_size = 0  # the reply has not begun
                 return await _route(guest, request, path)
             finally:
                 guest.requests.remove(task)
@@ -98,7 +100,7 @@ class Proxy:
         except ConnectionResetError:
             return web.Response(status=499)  # nobody is left to read it
 
-    def _guest(self, request: web.Request) -> _Guest:
+    def _guest(self, request: web.BaseRequest) -> _Guest:
         bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
         guest = self._guests.get(bearer) or self._guests.get(request.headers.get("X-Api-Key", ""))
         if guest is None:
@@ -108,7 +110,11 @@ class Proxy:
         return guest
 
 
-async def _route(guest: _Guest, request: web.Request, path: str) -> web.StreamResponse:
+def _request(*parts: Any) -> web.BaseRequest:
+    return web.BaseRequest(*parts, loop=asyncio.get_running_loop(), client_max_size=BODY_LIMIT)  # type: ignore[misc]
+
+
+async def _route(guest: _Guest, request: web.BaseRequest, path: str) -> web.StreamResponse:
     if handler := guest.mounts.get(request.path):
         return await handler(request)
     if request.method == "POST" and path in _DIALECTS:

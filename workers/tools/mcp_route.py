@@ -37,7 +37,7 @@ def route(toolbox: Toolbox) -> Handler:
 
     server: Server[Any] = Server("envserver", on_list_tools=list_tools, on_call_tool=call_tool)
 
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.BaseRequest) -> web.Response:
         # Stateless, so nothing outlives the request: the rollout's secret is the session.
         manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
         exchange = _AsgiExchange(await request.read())
@@ -58,7 +58,7 @@ def _block(part: str | Image) -> types.TextContent | types.ImageContent:
     return types.ImageContent(data=base64.b64encode(part.data).decode(), mime_type=part.media_type)
 
 
-def _scope(request: web.Request) -> dict[str, Any]:
+def _scope(request: web.BaseRequest) -> dict[str, Any]:
     headers = [(name.lower(), value) for name, value in request.raw_headers]
     return {"type": "http", "method": request.method, "path": request.path, "query_string": b"", "headers": headers}
 

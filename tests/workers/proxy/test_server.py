@@ -81,6 +81,17 @@ async def test_a_wrong_secret_and_a_huge_body_are_refused_before_the_body_is_sen
             assert b" 413 " in await reader.readline()
 
 
+async def test_a_client_that_waits_to_send_its_body_is_told_to_go_on():
+    async def echo(request):
+        return web.json_response(await request.json())
+
+    async with bare_proxy() as (proxy, access), aiohttp.ClientSession() as http:
+        proxy.mount(access.secret, "/mcp", echo)
+        body, headers = ["x" * (2 << 20)], {"X-Api-Key": access.secret}
+        async with asyncio.timeout(60), http.post(f"{access.url}/mcp", json=body, headers=headers, expect100=True) as r:
+            assert await r.json() == body
+
+
 @every_dialect
 async def test_a_revoked_secret_opens_nothing(dialect):
     async with bare_proxy() as (proxy, access), talking(dialect, access) as talk:
