@@ -53,25 +53,27 @@ def weight_updates(rollouts: int, updates: int) -> bool:
 
 
 class FixedCapacity(StandIn):
-    """Runs SLOTS generations at once, each for a log-normal time."""
+    """Runs a fixed number of generations at once, each for a log-normal time."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int = SLOTS, median: float = MEDIAN_SECONDS, longest: float = LONGEST_SECONDS) -> None:
         super().__init__(self._generate)
+        self._size, self._median, self._longest = slots, median, longest
         self.spans: list[list[float]] = []
-        self._slots = asyncio.Semaphore(SLOTS)
+        self._slots = asyncio.Semaphore(slots)
         self._random = random.Random(0)
 
     async def _generate(self, body: dict) -> str:
         async with self._slots:
             self.spans.append(span := [time.monotonic(), float("inf")])
             try:
-                await asyncio.sleep(min(LONGEST_SECONDS, MEDIAN_SECONDS * self._random.lognormvariate(0, SIGMA)))
+                await asyncio.sleep(min(self._longest, self._median * self._random.lognormvariate(0, SIGMA)))
             finally:
                 span[1] = time.monotonic()
         return "done"
 
     def busy(self, start: float, end: float) -> float:
-        return sum(max(0, min(end, to) - max(start, since)) for since, to in self.spans) / (SLOTS * (end - start))
+        seconds = sum(max(0, min(end, to) - max(start, since)) for since, to in self.spans)
+        return seconds / (self._size * (end - start))
 
 
 def utilisation(name: str, batches: Callable[[Client], Iterable[object]], seconds: float) -> float:

@@ -21,6 +21,9 @@ Batch = list[Group]
 ExampleIds = Mapping[str, Iterable[SupportsIndex] | None]
 
 _LEAST_DROPS_TO_GIVE_UP = 1000
+_MOST_STRETCH = 1.0
+_MEMORY = 0.99
+"""The weight that earlier groups keep in the mean time of a set-up, as each further group ends."""
 
 log = logging.getLogger("envserver")
 
@@ -35,8 +38,16 @@ class BatchBuilder:
     """Collects finished groups into batches, and drops those that cannot be trained on. Any thread may call it."""
 
     def __init__(
-        self, mix: Mix, stream: Stream, position: Position, size: int, drop_uniform: bool, window: int | None
+        self,
+        mix: Mix,
+        stream: Stream,
+        position: Position,
+        size: int,
+        drop_uniform: bool,
+        window: int | None,
+        stretches: bool,
     ) -> None:
+        """One that `stretches` keeps more in flight, by as many rollouts as are likely to be in their set-up."""
         self.stream = stream
         self.dropped: Counter[str] = Counter()
         self.retries = Retries(mix, {Pick(name, id_): error for name, id_, error in position.given_up})
@@ -49,6 +60,8 @@ class BatchBuilder:
         """None until a resumed stream is given its function again."""
         self._code = {name: (0.0, code) for name, code in position.code.items()}
         """By taskset, when the latest rollout started, and the code that scored it."""
+        self._stretches = stretches
+        self._setup_seconds = self._later_seconds = 0.0
         self._batch: Batch = []
         self._drops_in_a_row = 0
         self._lock = threading.RLock()
@@ -112,6 +125,8 @@ class BatchBuilder:
         pick, scored = _pick(group), [output for output in group if output.reward is not None]
         error = next((output.error for output in group if output.error), None)
         self._notice_code(scored)
+        if self._stretches:
+            self._notice_setup(scored)
         if error and len(scored) < 2:
             self.retries.failed(pick, f"{error.type}: {error.message}")
             return self._drop(error.type, error.message)
@@ -137,6 +152,14 @@ class BatchBuilder:
             if output.code != before:
                 self.code_changes.append(CodeChange(output.task, before, output.code))
                 log.warning("the code that scores %s has changed, from %s to %s", output.task, before, output.code)
+
+    def _notice_setup(self, outputs: Group) -> None:
+        """A rollout in set-up has no tokens that could age, so it need not count towards the bound on their age."""
+        setup, total = sum(each.timing.setup for each in outputs), sum(each.timing.total for each in outputs)
+        self._setup_seconds = _MEMORY * self._setup_seconds + setup
+        self._later_seconds = _MEMORY * self._later_seconds + total - setup
+        if self._later_seconds > 0:
+            self.stream.stretch = min(_MOST_STRETCH, self._setup_seconds / self._later_seconds)
 
     def _drop(self, reason: str, detail: str) -> None:
         self.dropped[reason] += 1

@@ -113,10 +113,11 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
     ) -> BatchesT:
         """Yields lists of `size` groups for ever: the first to finish, from tasksets mixed by `weights`.
 
-        `in_flight` groups, by default twice `size`, are kept going, and stragglers count towards a later batch. Groups
-        hold scored rollouts only. One that failures leave with fewer than two is dropped and replaced, and so, with
-        `drop_uniform`, is one whose rewards are all equal. With `window`, a finished group waits while one that
-        started more than that many groups before it is running. `position` is what an earlier `position()` gave.
+        `in_flight` groups, by default twice `size`, are kept going, and stragglers count towards a later batch. With
+        neither it nor `max_staleness`, up to as many again may be in their set-up. Groups hold scored rollouts only.
+        One that failures leave with fewer than two is dropped and replaced, and so, with `drop_uniform`, is one whose
+        rewards are all equal. With `window`, a finished group waits while one that started more than that many groups
+        before it is running. `position` is what an earlier `position()` gave.
         """
         size, n = operator.index(size), operator.index(n)
         if window is not None and operator.index(window) < 0:
@@ -126,12 +127,14 @@ class _BaseClient(ABC, Generic[Rollouts, Groups, BatchesT]):
         if size < 1 or (drop_uniform and n < 2):
             raise RequestError("invalid", "size must be at least 1, and drop_uniform needs n of at least 2")
         limits = timeout, n * (2 * size if in_flight is None else in_flight), max_staleness
+        stretches = in_flight is None and max_staleness is None
 
         def start(info: wire.ServerInfo, wake: Callable[[], None]) -> BatchBuilder:
             saved = read_position(position, seed)
             mix = Mix(weights, info, n, saved)
             order = Order(mix, n, mix.tasksets[0], model, sampling, state_columns, 0, *limits, True)
-            return BatchBuilder(mix, Stream(order, info, self._connection, wake), saved, size, drop_uniform, window)
+            stream = Stream(order, info, self._connection, wake)
+            return BatchBuilder(mix, stream, saved, size, drop_uniform, window, stretches)
 
         return self._batches(start)
 

@@ -279,6 +279,8 @@ class Pulse(WireMessage):
     """The revision of the policy that the worker obeys."""
     generating: list[str] = []
     """The models to which it has calls open."""
+    capacity: _Id = 0
+    """The rollouts that it takes now. 0 leaves that as it was."""
 
 
 class Finished(WireMessage):

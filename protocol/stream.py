@@ -92,6 +92,8 @@ class Stream:
         self._pid = os.getpid()
         self.held = 0
         """Rollouts that the caller has taken and is holding back. They still count towards the window."""
+        self.stretch = 0.0
+        """The share of the window that may be started beyond it, while no result is waiting to be taken."""
 
     def take(self) -> list[RolloutOutput] | None:
         """Returns the next outputs, an empty list when the caller must wait for `wake`, or None at the end."""
@@ -148,6 +150,8 @@ class Stream:
             return
         order = self._order
         window = order.max_in_flight or max(_LEAST_WINDOW, 2 * self._connection.ledger.capacity)
+        if not self._arrived:
+            window += int(window * self.stretch)
         window = self._window = min(window, self._info.max_in_flight)
         requests: list[tuple[wire.Run, bytes]] = []
         room = window - self.held

@@ -164,9 +164,9 @@ class TeacherConfig(Options):
 
 class WorkerOptions(Options):
     concurrency: PositiveInt = 256
-    """Rollouts that one worker runs at once."""
+    """Rollouts that one worker runs at once. If it is not set, up to 768 more may be in set-up or grading."""
     graders: PositiveInt = 32
-    """Most processes that one worker forks for plain (not async) reward functions."""
+    """Most processes that one worker forks for plain (not async) reward functions. If not set, up to 256."""
     max_memory_mb: PositiveInt | None = None
     """A worker that grows past this finishes its rollouts and is replaced."""
     dead_after: float = Field(15, ge=2)
@@ -205,9 +205,12 @@ class RolloutConfig(Options):
         return ",".join(dict.fromkeys(_base_url(str(url).strip()) for url in urls)) if isinstance(urls, list) else urls
 
     def to_json(self) -> str:
-        """Encode the settings for a worker. A default timeout.rollout is left out, since a task's own may pass it."""
-        is_default = "rollout" not in self.timeout.model_fields_set
-        return self.model_dump_json(exclude={"timeout": {"rollout"}} if is_default else None)
+        """Encode the settings for a worker. The limits that may be passed unless they were set are left out if not."""
+        unset = {
+            "timeout": {"rollout"} - self.timeout.model_fields_set,
+            "worker": {"concurrency", "graders"} - self.worker.model_fields_set,
+        }
+        return self.model_dump_json(exclude=unset)
 
     @property
     def inference_urls(self) -> list[str]:

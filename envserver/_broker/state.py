@@ -101,6 +101,8 @@ class Worker:
     jobs: dict[int, Job] = field(default_factory=dict)
     """By ticket."""
     running: int = 0
+    former_capacity: int = 0
+    """The most that it took before now. It keeps what it has when it lowers its capacity."""
     vitals: Vitals = field(default_factory=Vitals)
     silent_for: float = 0.0
     unreachable_for: float | None = None
@@ -307,6 +309,14 @@ class BrokerState:
         if not client.jobs:
             del self.clients[client.peer]
 
+    def resize(self, worker: Worker, capacity: int) -> None:
+        worker.former_capacity, worker.capacity = max(worker.former_capacity, worker.capacity), capacity
+        if worker.running < capacity:
+            self.with_room.add(worker)
+            self.changed.add(worker)
+        else:
+            self.with_room.discard(worker)
+
     def _enqueue(self, job: Job) -> OrderedDict[Job, None]:
         self.queued += job.run.n
         if job.max_peers:
@@ -373,7 +383,7 @@ class BrokerState:
                 own = [job for job in worker.jobs.values() if job.run.taskset == taskset]
                 assert worker.running_by_taskset[taskset] == _size(own) and (_size(own) <= limit or len(own) == 1)
             assert worker.running == _size(list(worker.jobs.values()))
-            assert worker.running <= worker.capacity or len(worker.jobs) == 1
+            assert worker.running <= max(worker.capacity, worker.former_capacity) or len(worker.jobs) == 1
             for ticket, job in worker.jobs.items():
                 assert job.worker is worker and job.ticket == ticket and worker.serves(job.run.taskset, job.generation)
                 assert len(worker.jobs) <= (job.max_peers or len(worker.jobs))

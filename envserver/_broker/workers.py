@@ -152,6 +152,8 @@ class WorkerHandler:
         state, holding = self._state, set(pulse.holding)
         worker.vitals, worker.policy_seen = pulse.vitals, pulse.policy_seen
         worker.generating = pulse.generating
+        if pulse.capacity not in (0, worker.capacity):
+            state.resize(worker, pulse.capacity)
         for ticket, job in reversed(list(worker.jobs.items())):
             if ticket <= pulse.seen and ticket not in holding:
                 self._requeue(job)

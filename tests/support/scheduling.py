@@ -60,8 +60,9 @@ class Broker:
         finished = wire.Finished(epoch, assigned.message.ticket, [outcome or Outcome(1.0)])
         self.scheduler.from_worker(assigned.peer, finished, payload)
 
-    def pulse(self, peer=b"w0", **vitals):
-        self.scheduler.from_worker(peer, wire.Pulse(1, 0, list(self.state.workers[peer].jobs), Vitals(**vitals)))
+    def pulse(self, peer=b"w0", capacity=0, **vitals):
+        holding = list(self.state.workers[peer].jobs)
+        self.scheduler.from_worker(peer, wire.Pulse(1, 0, holding, Vitals(**vitals), capacity=capacity))
 
     def seconds(self, count):
         for _ in range(count):

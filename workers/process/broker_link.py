@@ -24,6 +24,7 @@ from envserver.workers import user_code
 from envserver.workers.errors import InternalError, RolloutFault
 from envserver.workers.process.gc_timer import GcTimer
 from envserver.workers.process.parent_link import ParentLink, exit_unless_called_again
+from envserver.workers.process.slots import Slots
 from envserver.workers.process.vitals import VitalsMeter
 from envserver.workers.running.environment import Environment
 from envserver.workers.running.lifecycle import Job, RolloutRun, run_job
@@ -64,6 +65,7 @@ class BrokerLink:
         self._options = services.config.worker
         self._gates = services.inference.gates
         self._meter = VitalsMeter()
+        self._slots = Slots(self._options)
         self._gc_timer = GcTimer()
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
@@ -74,7 +76,7 @@ class BrokerLink:
         self._holders: list[Holder] = []
         self._joined = False
         self._leaving = False
-        self._has_served = False
+        self._ended = 0
 
     async def serve(self, name: str, address: str, key: KeyFile | None) -> None:
         self._dialer: Dialer[wire.ToWorker] = Dialer(
@@ -138,7 +140,7 @@ class BrokerLink:
         limits = {name: each.concurrency for name, each in self._environments.items() if each.concurrency}
         catalog = Catalog(tasksets, self._services.inference.endpoint, limits)
         self._dialer.send(
-            wire.Join(epoch, self._options.concurrency, catalog, self._config_digest, self._holders, self._generation)
+            wire.Join(epoch, self._slots.rollouts, catalog, self._config_digest, self._holders, self._generation)
         )
 
     async def _work(self, assign: wire.Assign, payload: bytes, members: list[RolloutRun]) -> None:
@@ -158,7 +160,7 @@ class BrokerLink:
             result = encode_outputs(outputs)
         if self._is_wanted(assign):
             del self._jobs[assign.ticket]
-            self._has_served = True
+            self._ended += run.n
             if any(output.errors for output in outputs):
                 self._gc_timer.soon()
             self._dialer.send(wire.Finished(assign.epoch, assign.ticket, [_outcome(out) for out in outputs]), result)
@@ -225,15 +227,15 @@ class BrokerLink:
         while idle_beats < _LONELY_BEATS:
             exit_unless_called_again(self._options.wedged_after + wire.HEARTBEAT)
             await asyncio.sleep(wire.HEARTBEAT)
-            self._pulse()
+            self._pulse(is_beat=True)
             idle_beats = idle_beats + 1 if self._leaving and not self._jobs else 0
         self._stop()
 
-    def _pulse(self) -> None:
+    def _pulse(self, is_beat: bool = False) -> None:
         vitals, calls = self._meter.read(), self._gates.calls_open()
         most_memory = self._options.max_memory_mb
         # A worker that has done nothing yet stays, or too low a limit would keep all work from starting.
-        if most_memory and vitals.memory_mb > most_memory and self._has_served:
+        if most_memory and vitals.memory_mb > most_memory and self._ended:
             self._leave(f"it uses {vitals.memory_mb:.0f} MB")
         if user_code.longest_stuck() > _STUCK_THREAD_LIMIT:
             self._leave("a thread of a taskset's code cannot be stopped")
@@ -241,9 +243,11 @@ class BrokerLink:
         vitals.paused = self._services.inference.replicas.holding
         vitals.stages = dict(Counter(member.time_goes_to for member in self._members()))
         vitals.sick_replicas = self._services.inference.replicas.sick()
-        self._dialer.send(
-            wire.Pulse(self._epoch, self._seen, list(self._jobs), vitals, self._gates.revision, list(calls))
-        )
+        if is_beat:
+            self._slots.beat(vitals, self._ended)
+            self._services.graders.most = self._slots.graders
+        held, capacity = list(self._jobs), self._slots.rollouts
+        self._dialer.send(wire.Pulse(self._epoch, self._seen, held, vitals, self._gates.revision, [*calls], capacity))
 
     def _terminate(self) -> None:
         host_health.note_stop_signal()

@@ -20,6 +20,12 @@ def raise_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def most_rollouts() -> int:
+    """Return how many rollouts the limit has room for, even if each has a sandbox."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return ((_WANTED if limit < 0 else limit) - _BASE) // _PER_SANDBOXED_ROLLOUT
+
+
 def warn_if_too_low(concurrency: int, has_sandboxes: bool) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     needed = _BASE + concurrency * (_PER_SANDBOXED_ROLLOUT if has_sandboxes else _PER_ROLLOUT)

@@ -36,7 +36,7 @@ class Graders:
     def __init__(self, functions: Functions, most: int) -> None:
         """Forks the template, if there is anything to run in it."""
         self._numbers = {function: number for number, function in enumerate(functions)}
-        self._most = most
+        self.most = most
         self._closed = False
         self._all: dict[Grader, asyncio.Task[None]] = {}
         self._idle: list[Grader] = []
@@ -138,7 +138,7 @@ class Graders:
         self._checking = asyncio.get_running_loop().call_later(_CHECK_EVERY, self._check) if goes_on else None
 
     def _grow(self) -> None:
-        if len(self._all) < self._most and (self._singles or self._batch_is_due) and not self._closed:
+        if len(self._all) < self.most and (self._singles or self._batch_is_due) and not self._closed:
             self._last_progress = time.monotonic()
             grader = Grader(self._freed, self._lost)
             self._all[grader] = asyncio.create_task(self._fork(grader))

@@ -40,6 +40,7 @@ class SimulatedWorker:
         self.epoch = self.seen = 0
         self.jobs = {}
         self.fault = None
+        self.capacity = 3
         self.policy, self.models = PolicyState(), {}
 
     def receive(self, message, payload):
@@ -47,7 +48,7 @@ class SimulatedWorker:
             if message.epoch != self.epoch:
                 self.epoch, self.seen, self.jobs = message.epoch, 0, {}
                 self.policy, self.models = PolicyState(), {}
-            return wire.Join(self.epoch, 3, self.catalog, self.digest, [], self.generation)
+            return wire.Join(self.epoch, self.capacity, self.catalog, self.digest, [], self.generation)
         if isinstance(message, wire.Stop | wire.Refused):
             self.has_stopped = True
         elif message.epoch == self.epoch:
@@ -66,7 +67,7 @@ class SimulatedWorker:
         return wire.Finished(self.epoch, ticket, [self.fault or Outcome(1.0)]), b"result of " + self.jobs.pop(ticket)
 
     def pulse(self):
-        return wire.Pulse(self.epoch, self.seen, list(self.jobs), Vitals(), self.policy.revision)
+        return wire.Pulse(self.epoch, self.seen, list(self.jobs), Vitals(), self.policy.revision, [], self.capacity)
 
 
 class Delivery(RuleBasedStateMachine):
@@ -161,6 +162,10 @@ class Delivery(RuleBasedStateMachine):
     @rule(which=some, fault=st.sampled_from(FAULTS))
     def change_a_workers_health(self, which, fault):
         self.workers[which % len(self.workers)].fault = fault
+
+    @rule(which=some, capacity=st.integers(3, 6))
+    def change_a_workers_capacity(self, which, capacity):
+        self.workers[which % len(self.workers)].capacity = capacity
 
     @rule(which=some)
     def cancel(self, which):

@@ -19,6 +19,24 @@ def test_work_is_spread_and_stays_within_credits():
     assert broker.state.queued == 4
 
 
+def test_a_worker_that_changes_its_capacity_keeps_its_work_and_is_filled_to_the_new_one():
+    broker = Broker(2, 2)
+    broker.ask(20)
+    broker.sent()
+    broker.pulse(capacity=5)
+    added = broker.sent(wire.Assign)
+    assert [command.peer for command in added] == [b"w0"] * 3
+    assert broker.state.capacity == 7
+    broker.pulse(capacity=3)
+    broker.pulse()
+    assert not broker.sent(wire.Abort)
+    started = []
+    for command in added:
+        broker.finish(command)
+        started.append(len(broker.sent(wire.Assign)))
+    assert started == [0, 0, 1]
+
+
 def test_a_large_group_is_not_overtaken_for_ever_and_runs_whole():
     broker = Broker(4)
     broker.ask(2)
