@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -47,15 +48,19 @@ class Training:
 
     def __init__(self, case: Case, version: release.Version, slots: int, stack: contextlib.ExitStack) -> None:
         self.engine = stack.enter_context(FixedCapacity(slots, MEDIAN_SECONDS, LONGEST_SECONDS))
-        flags = "--taskset", f"{TASKSETS}:{case.taskset}", "--inference-url", self.engine.url, "--workers", "2"
+        flags = "--taskset", f"{TASKSETS}:{case.taskset}", "--inference-url", self.engine.url
         self.client = stack.enter_context(Client(stack.enter_context(version.serve(*flags)).address))
-        self.failed = self.most_running = 0
+        self._wrong = self._dropped = self.most_running = 0
         self.thread = threading.Thread(target=self._train, args=[case, slots], daemon=True)
+
+    @property
+    def failed(self) -> int:
+        return self._wrong + self._dropped
 
     def _train(self, case: Case, slots: int) -> None:
         with contextlib.suppress(EnvServerError):  # the client is closed at the end
             for output in self._outputs(case, slots):
-                self.failed += output.reward != 1
+                self._wrong += output.reward != 1
 
     def _outputs(self, case: Case, slots: int) -> Iterator[RolloutOutput]:
         if not case.takes_batches:
@@ -63,7 +68,7 @@ class Training:
             return
         batches = self.client.batches(size=slots // N, n=N)
         for batch in batches:
-            self.failed += sum(batches.dropped.values())
+            self._dropped = sum(batches.dropped.values())
             yield from itertools.chain.from_iterable(batch)
 
     def look(self) -> None:
@@ -99,13 +104,15 @@ def main() -> None:
         pythons = {"envserver": Path(sys.executable), "released": release.install() / "bin/python"}
         rows = list(itertools.product(given.cases, pythons))
         entries = [(CASES[case], release.Version(pythons[name], Path(scratch))) for case, name in rows]
+        psutil.cpu_percent()
         results = measure(entries, given.slots, given.warm_up, given.seconds)
+    host = f"{machine()}, {psutil.cpu_percent():.0f}% of the CPU in use"  # a busy host adds no slots
     table = Table("set-up and grading", "server", "engine busy", "most rollouts at once", "failed", box=box.MARKDOWN)
     missed = False
     for (case, name), (busy, most, failed) in zip(rows, results, strict=True):
         table.add_row(CASES[case].title, name, f"{busy:.1%}", f"{most:,}", str(failed))
         missed |= name == "envserver" and (busy < TARGET or failed > 0)
-    Console(highlight=False, width=200).print(f"an engine of {given.slots} slots; {machine()}", table)
+    Console(highlight=False, width=200).print(f"an engine of {given.slots} slots; {host}", table)
     sys.exit(missed)
 
 

@@ -245,7 +245,7 @@ class BrokerLink:
         vitals.sick_replicas = self._services.inference.replicas.sick()
         if is_beat:
             self._slots.beat(vitals, self._ended)
-            self._services.graders.most = self._slots.graders
+            self._services.graders.resize(self._slots.graders)
         held, capacity = list(self._jobs), self._slots.rollouts
         self._dialer.send(wire.Pulse(self._epoch, self._seen, held, vitals, self._gates.revision, [*calls], capacity))
 

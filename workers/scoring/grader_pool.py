@@ -30,13 +30,15 @@ _STALL = 0.5
 """Seconds by which a check must be late for the host, and so the graders too, to count as having stood still."""
 _SLOW_CALL = 0.05
 """Seconds for which a call may wait behind others in a batch, or with no grader finishing, before it gets its own."""
+_ENDED_AT_ONCE = 4
+"""Ending a grader looks through all processes for its children, which holds up the event loop."""
 
 
 class Graders:
     def __init__(self, functions: Functions, most: int) -> None:
         """Forks the template, if there is anything to run in it."""
         self._numbers = {function: number for number, function in enumerate(functions)}
-        self.most = most
+        self._most = most
         self._closed = False
         self._all: dict[Grader, asyncio.Task[None]] = {}
         self._idle: list[Grader] = []
@@ -63,6 +65,12 @@ class Graders:
             grader.kill()
         if self._numbers:
             self._template.close()
+
+    def resize(self, most: int) -> None:
+        """Start no call while `most` graders are busy, and end a few of the idle ones above that number."""
+        self._most = most
+        for _ in range(min(len(self._all) - most, len(self._idle), _ENDED_AT_ONCE)):
+            self._idle.pop(0).kill()
 
     async def call(
         self, function: Callable[..., Any], task: Any, given: Rollout | list[Rollout], timeout: float
@@ -103,14 +111,18 @@ class Graders:
     def _batch_is_due(self) -> bool:
         return len(self._gathered) >= (_FULL_BATCH if self._has_batch else 1)
 
+    @property
+    def _has_room(self) -> bool:
+        return len(self._idle) > max(0, len(self._all) - self._most)
+
     def _dispatch(self) -> None:
         self._dispatching = None
-        while self._idle and self._batch_is_due:
+        while self._has_room and self._batch_is_due:
             batch, self._gathered = self._gathered[:_FULL_BATCH], self._gathered[_FULL_BATCH:]
             if batch := [call for call in batch if not call.answer.done()]:
                 self._has_batch = self._idle.pop()
                 self._has_batch.run(batch)
-        while self._idle and self._singles:
+        while self._has_room and self._singles:
             if not (call := self._singles.popleft()).answer.done():
                 self._idle.pop().run([call])
         if not self._all:
@@ -138,7 +150,7 @@ class Graders:
         self._checking = asyncio.get_running_loop().call_later(_CHECK_EVERY, self._check) if goes_on else None
 
     def _grow(self) -> None:
-        if len(self._all) < self.most and (self._singles or self._batch_is_due) and not self._closed:
+        if len(self._all) < self._most and (self._singles or self._batch_is_due) and not self._closed:
             self._last_progress = time.monotonic()
             grader = Grader(self._freed, self._lost)
             self._all[grader] = asyncio.create_task(self._fork(grader))

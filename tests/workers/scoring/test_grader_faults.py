@@ -1,6 +1,7 @@
 """Whatever befalls a grader or the worker's loop, each call ends with its own answer or its own error."""
 
 import asyncio
+import itertools
 import os
 import random
 import resource
@@ -38,6 +39,10 @@ def act(task, rollout):
             time.sleep(0.06)
         case "wait":
             time.sleep(number)
+        case "span":
+            began = time.monotonic()
+            time.sleep(0.1)
+            return began, time.monotonic()
         case "spin":
             while True:
                 pass
@@ -239,3 +244,19 @@ def test_closing_fails_the_calls_that_wait_and_those_that_follow(play, turns):
         assert await outcomes(grade("quick")) == [ScoringError]
 
     play(scenario, most=1)
+
+
+def test_a_lowered_limit_holds_at_once_and_idle_graders_above_it_end(play):
+    async def scenario(grade):
+        template = max(psutil.Process().children(), key=psutil.Process.create_time)
+        while len(template.children()) < 8:
+            await outcomes(*(grade("wait", 0.6) for _ in range(8)))
+        grade.pool.resize(1)
+        spans = sorted(await outcomes(*(grade("span") for _ in range(4))))
+        assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
+        grade.pool.resize(1)
+        while len(template.children()) > 1:
+            await asyncio.sleep(0.01)
+        assert await grade("quick", 7) == 7
+
+    play(scenario, most=8)
