@@ -44,11 +44,11 @@ CASES = {
 
 
 class Training:
-    """An engine, a server at its defaults, and a trainer that takes results as they come."""
+    """An engine, a server at its defaults, with two workers, and a trainer that takes results as they come."""
 
     def __init__(self, case: Case, version: release.Version, slots: int, stack: contextlib.ExitStack) -> None:
         self.engine = stack.enter_context(FixedCapacity(slots, MEDIAN_SECONDS, LONGEST_SECONDS))
-        flags = "--taskset", f"{TASKSETS}:{case.taskset}", "--inference-url", self.engine.url
+        flags = "--taskset", f"{TASKSETS}:{case.taskset}", "--inference-url", self.engine.url, "--workers", "2"
         self.client = stack.enter_context(Client(stack.enter_context(version.serve(*flags)).address))
         self._wrong = self._dropped = self.most_running = 0
         self.thread = threading.Thread(target=self._train, args=[case, slots], daemon=True)
@@ -106,7 +106,7 @@ def main() -> None:
         entries = [(CASES[case], release.Version(pythons[name], Path(scratch))) for case, name in rows]
         psutil.cpu_percent()
         results = measure(entries, given.slots, given.warm_up, given.seconds)
-    host = f"{machine()}, {psutil.cpu_percent():.0f}% of the CPU in use"  # a busy host adds no slots
+    host = f"{machine()}, {psutil.cpu_percent():.0f}% of the CPU in use"  # a full host adds no sandboxes
     table = Table("set-up and grading", "server", "engine busy", "most rollouts at once", "failed", box=box.MARKDOWN)
     missed = False
     for (case, name), (busy, most, failed) in zip(rows, results, strict=True):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from collections import Counter
 from functools import lru_cache
@@ -19,12 +20,12 @@ from envserver.protocol.keys import KeyFile
 from envserver.protocol.output import RolloutError, RolloutOutput
 from envserver.protocol.policy import Holder, PolicyState
 from envserver.protocol.request import RunSpec
-from envserver.protocol.status import Outcome
+from envserver.protocol.status import Outcome, Vitals
 from envserver.workers import user_code
 from envserver.workers.errors import InternalError, RolloutFault
 from envserver.workers.process.gc_timer import GcTimer
 from envserver.workers.process.parent_link import ParentLink, exit_unless_called_again
-from envserver.workers.process.slots import Slots
+from envserver.workers.process.slots import Host, Slots
 from envserver.workers.process.vitals import VitalsMeter
 from envserver.workers.running.environment import Environment
 from envserver.workers.running.lifecycle import Job, RolloutRun, run_job
@@ -65,7 +66,7 @@ class BrokerLink:
         self._options = services.config.worker
         self._gates = services.inference.gates
         self._meter = VitalsMeter()
-        self._slots = Slots(self._options)
+        self._slots = Slots(self._options, Host())
         self._gc_timer = GcTimer()
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
@@ -244,10 +245,17 @@ class BrokerLink:
         vitals.stages = dict(Counter(member.time_goes_to for member in self._members()))
         vitals.sick_replicas = self._services.inference.replicas.sick()
         if is_beat:
-            self._slots.beat(vitals, self._ended)
-            self._services.graders.resize(self._slots.graders)
+            self._resize(vitals)
         held, capacity = list(self._jobs), self._slots.rollouts
         self._dialer.send(wire.Pulse(self._epoch, self._seen, held, vitals, self._gates.revision, [*calls], capacity))
+
+    def _resize(self, vitals: Vitals) -> None:
+        graders, has_sandboxes = (
+            self._services.graders,
+            any(each.sandboxes.in_use for each in self._environments.values()),
+        )
+        self._slots.beat(vitals, self._ended, sum(os.times()[:4]) + graders.cpu_seconds, has_sandboxes)
+        graders.resize(self._slots.graders)
 
     def _terminate(self) -> None:
         host_health.note_stop_signal()

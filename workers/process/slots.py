@@ -3,11 +3,11 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from envserver.protocol.messages import HEARTBEAT
 from envserver.protocol.status import Vitals
 from envserver.workers.config import WorkerOptions
 from envserver.workers.process import open_files
@@ -20,6 +20,8 @@ _STEP = 32
 """Slots added at a heartbeat. It takes a while for their load to show."""
 _KEPT_WHEN_BUSY = 0.9
 _BUSY_CPU = 0.9
+_LIGHT_CPU = 0.2
+"""Cores. A worker that uses less, with its graders and children, is not what keeps a host busy."""
 _LEAST_MEMORY = 0.25
 
 
@@ -27,14 +29,15 @@ class Slots:
     """Adds a slot for each rollout that is away from the engine, so that another can keep the engine busy.
 
     That helps only if those rollouts wait. If they compute, more of them would make each slower, and tests that have
-    timers would fail. So the slots are given back while the host is busy. A limit that was set is never passed.
+    timers would fail. So the slots are given back when the host runs short. A limit that was set is never passed.
     """
 
-    def __init__(self, options: WorkerOptions, host_is_busy: Callable[[], bool] | None = None) -> None:
+    def __init__(self, options: WorkerOptions, host: "Host") -> None:
         self._options = options
-        self._host_is_busy = host_is_busy or Host().is_busy
+        self._host = host
         self._extra = 0
         self._ended: deque[int] = deque([0], maxlen=_MOST_ADDED_WAIT + 1)
+        self._cpu_seconds: deque[float] = deque(maxlen=_MOST_ADDED_WAIT + 1)
 
     @property
     def rollouts(self) -> int:
@@ -44,12 +47,16 @@ class Slots:
     def graders(self) -> int:
         return self._limit("graders", _MOST_GRADERS)
 
-    def beat(self, vitals: Vitals, ended: int) -> None:
-        """Call it at each heartbeat, with the number of rollouts that the worker has ended so far."""
+    def beat(self, vitals: Vitals, ended: int, cpu_seconds: float, has_sandboxes: bool) -> None:
+        """Take a heartbeat's measures. `ended` and `cpu_seconds` are totals, and the CPU of sandboxes is unknown."""
         self._ended.append(ended)
+        self._cpu_seconds.append(cpu_seconds)
         away = sum(vitals.stages.get(stage, 0) for stage in _AWAY_FROM_ENGINE)
         wanted = min(away, ended - self._ended[0], _MOST_ROLLOUTS)
-        is_busy = wanted and (self._host_is_busy() or vitals.cpu > _BUSY_CPU)
+        computes = has_sandboxes or cpu_seconds - self._cpu_seconds[0] > _LIGHT_CPU * HEARTBEAT * len(self._cpu_seconds)
+        is_busy = wanted and (
+            (self._host.is_short_of_cpu() and computes) or vitals.cpu > _BUSY_CPU or self._host.is_short_of_memory()
+        )
         self._extra = min(wanted, int(self._extra * _KEPT_WHEN_BUSY) if is_busy else self._extra + _STEP)
 
     def _limit(self, option: str, most: int) -> int:
@@ -64,24 +71,29 @@ class Host:
         self._group = control_group
         self._throttled = 0
 
-    def is_busy(self) -> bool:
-        """Return whether memory is short, or CPU has been since the last call."""
-        try:
-            memory, loads = psutil.virtual_memory(), psutil.cpu_percent(percpu=True)
-        except OSError:  # it has no descriptor left
-            return True
-        own = [loads[core] for core in os.sched_getaffinity(0) if core < len(loads)] or loads
-        is_short = sum(own) > 100 * _BUSY_CPU * len(own) or memory.available < _LEAST_MEMORY * memory.total
-        return self.container_is_busy() or is_short
-
-    def container_is_busy(self) -> bool:
-        before, is_short = self._throttled, False
+    def is_short_of_cpu(self) -> bool:
+        """Return whether it has been, since the last call."""
+        before = self._throttled
         with contextlib.suppress(OSError, KeyError):
             self._throttled = self._counters("cpu.stat")["nr_throttled"]
+        try:
+            loads = psutil.cpu_percent(percpu=True)
+        except OSError:  # it has no descriptor left
+            return True
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        own = [loads[core] for core in cores if core < len(loads)] or loads
+        return self._throttled > before or sum(own) > 100 * _BUSY_CPU * len(own)
+
+    def is_short_of_memory(self) -> bool:
         with contextlib.suppress(OSError, KeyError, ValueError):  # with no limit, the file says "max"
             limit, used = int((self._group / "memory.max").read_text()), self._counters("memory.stat")
-            is_short = used["anon"] + used["shmem"] > (1 - _LEAST_MEMORY) * limit
-        return is_short or self._throttled > before
+            if used["anon"] + used["shmem"] > (1 - _LEAST_MEMORY) * limit:
+                return True
+        try:
+            memory = psutil.virtual_memory()
+        except OSError:
+            return True
+        return bool(memory.available < _LEAST_MEMORY * memory.total)
 
     def _counters(self, name: str) -> dict[str, int]:
         return {key: int(count) for key, count in map(str.split, (self._group / name).read_text().splitlines())}

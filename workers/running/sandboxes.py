@@ -18,6 +18,8 @@ from envserver.workers.timing.time_limit import TimeLimit
 
 class Sandboxes:
     def __init__(self, pool: RuntimePool, taskset: Taskset[Any, Any], timeout: float) -> None:
+        self.in_use = False
+        """Whether any rollout has asked for one yet."""
         self._pool = pool
         self._snapshots = Snapshots(pool)
         self._taskset = taskset
@@ -26,6 +28,7 @@ class Sandboxes:
 
     async def acquire(self, task: Task, sandbox: Sandbox, is_tasks_own: bool, is_second: bool = False) -> Runtime:
         """Return a new sandbox. The set-up step is only for the task's own kind, and not for a grader's other image."""
+        self.in_use = True
         if not (self._has_step and is_tasks_own):
             return await self._pool.acquire(sandbox, is_second=is_second)
         key = hashlib.sha256(msgspec.msgpack.encode(to_serializable(vars(task)))).digest()

@@ -31,6 +31,8 @@ class Grader(asyncio.Protocol):
         self.calls: deque[Call] = deque()
         """Unanswered. The first is running."""
         self.sent_at = 0.0
+        self.cpu_seconds = 0.0
+        """What it and its children had used by its last answer, or when it was killed."""
         self._on_free = on_free
         self._on_lost = on_lost
         self._transport: asyncio.Transport | None = None
@@ -101,6 +103,8 @@ class Grader(asyncio.Protocol):
         if self._process:
             kill_descendants(self._process)
             with contextlib.suppress(psutil.Error, OSError):
+                self.cpu_seconds = max(self.cpu_seconds, sum(self._process.cpu_times()[:4]))
+            with contextlib.suppress(psutil.Error, OSError):
                 self._process.kill()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -111,12 +115,12 @@ class Grader(asyncio.Protocol):
         unread += data
         self._began, self._was_late = time.monotonic(), False  # part of an answer, too, shows that the call has ended
         while len(unread) >= ANSWER_HEAD.size:
-            size, cpu_seconds = ANSWER_HEAD.unpack_from(unread)
+            size, own_cpu, childrens_cpu = ANSWER_HEAD.unpack_from(unread)
             if len(unread) < (end := ANSWER_HEAD.size + size):
                 return
             answer = bytes(unread[ANSWER_HEAD.size : end])
             del unread[:end]
-            self._cpu_before, self._unsent = cpu_seconds, 0
+            self._cpu_before, self.cpu_seconds, self._unsent = own_cpu, own_cpu + childrens_cpu, 0
             if self._process is None:
                 self._process = psutil.Process(int(answer))
             elif not (call := self.calls.popleft()).answer.done():

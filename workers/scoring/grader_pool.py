@@ -40,6 +40,7 @@ class Graders:
         self._numbers = {function: number for number, function in enumerate(functions)}
         self._most = most
         self._closed = False
+        self._lost_cpu_seconds = 0.0
         self._all: dict[Grader, asyncio.Task[None]] = {}
         self._idle: list[Grader] = []
         self._quick: set[Callable[..., Any]] = set()
@@ -65,6 +66,11 @@ class Graders:
             grader.kill()
         if self._numbers:
             self._template.close()
+
+    @property
+    def cpu_seconds(self) -> float:
+        """What all graders have used so far, with the programs that they have run."""
+        return self._lost_cpu_seconds + sum(grader.cpu_seconds for grader in self._all)
 
     def resize(self, most: int) -> None:
         """Start no call while `most` graders are busy, and end a few of the idle ones above that number."""
@@ -181,6 +187,7 @@ class Graders:
 
     def _lost(self, grader: Grader) -> None:
         del self._all[grader]
+        self._lost_cpu_seconds += grader.cpu_seconds
         if grader in self._idle:
             self._idle.remove(grader)
         self._requeue(grader, [*grader.calls])

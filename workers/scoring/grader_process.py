@@ -20,8 +20,8 @@ from envserver.workers.user_code import explain
 
 Functions = Sequence[Callable[..., Any]]
 
-ANSWER_HEAD = struct.Struct("=Qd")
-"""An answer's size, and the CPU seconds that its grader has used so far."""
+ANSWER_HEAD = struct.Struct("=Qdd")
+"""An answer's size, and the CPU seconds used so far by its grader, and by the programs that the grader has run."""
 
 
 def as_list(given: Rollout | list[Rollout]) -> list[Rollout]:
@@ -62,7 +62,9 @@ def take_permits(permits: io.FileIO, most: int) -> int:
 
 def _run_grader(connection: socket.socket, permits: io.FileIO, functions: Functions) -> NoReturn:
     def send(answer: bytes) -> None:
-        connection.sendall(ANSWER_HEAD.pack(len(answer), time.process_time()) + answer)
+        used = os.times()
+        head = ANSWER_HEAD.pack(len(answer), time.process_time(), used.children_user + used.children_system)
+        connection.sendall(head + answer)
 
     def disown() -> None:
         """A reward's forked child must not answer calls, nor hide this process's end by holding its socket open."""

@@ -39,10 +39,6 @@ def act(task, rollout):
             time.sleep(0.06)
         case "wait":
             time.sleep(number)
-        case "span":
-            began = time.monotonic()
-            time.sleep(0.1)
-            return began, time.monotonic()
         case "spin":
             while True:
                 pass
@@ -60,7 +56,7 @@ def act(task, rollout):
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         case "crash beside a child":
             crash_beside_a_child()
-    return number
+    return number() if kind == "call" else number
 
 
 class Grade:
@@ -246,13 +242,19 @@ def test_closing_fails_the_calls_that_wait_and_those_that_follow(play, turns):
     play(scenario, most=1)
 
 
+def span():
+    began = time.monotonic()
+    time.sleep(0.1)
+    return began, time.monotonic()
+
+
 def test_a_lowered_limit_holds_at_once_and_idle_graders_above_it_end(play):
     async def scenario(grade):
         template = max(psutil.Process().children(), key=psutil.Process.create_time)
         while len(template.children()) < 8:
             await outcomes(*(grade("wait", 0.6) for _ in range(8)))
         grade.pool.resize(1)
-        spans = sorted(await outcomes(*(grade("span") for _ in range(4))))
+        spans = sorted(await outcomes(*(grade("call", span) for _ in range(4))))
         assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
         grade.pool.resize(1)
         while len(template.children()) > 1:
@@ -260,3 +262,26 @@ def test_a_lowered_limit_holds_at_once_and_idle_graders_above_it_end(play):
         assert await grade("quick", 7) == 7
 
     play(scenario, most=8)
+
+
+def compute():
+    until = time.process_time() + 0.3
+    while time.process_time() < until:
+        pass
+
+
+def compute_in_a_child():
+    if os.fork() == 0:
+        compute()
+        os._exit(0)
+    os.wait()
+
+
+@pytest.mark.parametrize("call", [("call", compute), ("call", compute_in_a_child), ("spin", 0, 0.3)])
+def test_the_cpu_of_graders_is_counted_with_their_children_and_when_they_are_killed(play, call):
+    async def scenario(grade):
+        await outcomes(grade(*call))
+        await grade("quick")
+        assert grade.pool.cpu_seconds > 0.25
+
+    play(scenario, most=1)
