@@ -2,13 +2,15 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
-import os
+import resource
 import statistics
 import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from envserver.workers.runtimes.host_python import BASE_PYTHON
@@ -38,10 +40,14 @@ def cases(tests: int, size: int) -> dict[str, list[str]]:
     }
 
 
-async def measure(tests: dict[str, list[str]], rounds: int, folder: Path) -> dict[str, list[tuple[float, float]]]:
-    """Return each contender's seconds on the clock and of CPU, for each turn."""
-    (folder / "task.jsonl").write_text(json.dumps({"prompt": "Sort.", "tests": tests}))
-    times = defaultdict(list)
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and of its children that have ended."""
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+@contextlib.asynccontextmanager
+async def contenders(tests: dict[str, list[str]]) -> AsyncIterator[dict[str, Callable[[], Awaitable[None]]]]:
+    """Yield each contender's way to grade the program once."""
 
     async def bare() -> None:
         for given, wanted in zip(tests["inputs"], tests["outputs"], strict=True):
@@ -52,14 +58,23 @@ async def measure(tests: dict[str, list[str]], rounds: int, folder: Path) -> dic
         [output] = await run()
         assert output.reward == 1, output
 
-    with StandIn(lambda _: f"```python{PROGRAM}```") as engine:
-        async with worker("code", engine.url, {"data": str(folder / "task.jsonl")}) as run:
+    with tempfile.TemporaryDirectory() as folder, StandIn(lambda _: f"```python{PROGRAM}```") as engine:
+        data = Path(folder, "task.jsonl")
+        data.write_text(json.dumps({"prompt": "Sort.", "tests": tests}))
+        async with worker("code", engine.url, {"data": str(data)}) as run:
             await sandboxed()
-            for _ in range(rounds):
-                for name, contender in {"a bare Python for each test": bare, "envserver": sandboxed}.items():
-                    clock, cpu = time.perf_counter(), sum(os.times()[:4])
-                    await contender()
-                    times[name].append((time.perf_counter() - clock, sum(os.times()[:4]) - cpu))
+            yield {"a bare Python for each test": bare, "envserver": sandboxed}
+
+
+async def measure(tests: dict[str, list[str]], rounds: int) -> dict[str, list[tuple[float, float]]]:
+    """Return each contender's seconds on the clock and of CPU, for each turn."""
+    times = defaultdict(list)
+    async with contenders(tests) as graders:
+        for _ in range(rounds):
+            for name, grade in graders.items():
+                clock, cpu = time.perf_counter(), cpu_seconds()
+                await grade()
+                times[name].append((time.perf_counter() - clock, cpu_seconds() - cpu))
     return times
 
 
@@ -68,10 +83,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
     for workload, (count, size) in WORKLOADS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            times = asyncio.run(measure(cases(count, size), rounds, Path(folder)))
-        for name, turns in times.items():
-            clock, cpu = statistics.median(turn[0] for turn in turns), statistics.fmean(turn[1] for turn in turns)
+        for name, turns in asyncio.run(measure(cases(count, size), rounds)).items():
+            clock, cpu = map(statistics.median, zip(*turns, strict=True))
             print(f"{workload}, {name}: {count / clock:.0f} tests a second, {1000 * cpu / count:.2f} CPU ms a test")
 
 
