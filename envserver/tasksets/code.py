@@ -15,7 +15,6 @@ from pydantic import Field
 from envserver import Row, tasks_from_rows
 from envserver.tasksets._code.grading import (
     ASK_FOR_A_BLOCK,
-    CONTEST_IMPORTS,
     ProgramConfig,
     ProgramTask,
     ProgramTaskset,
@@ -23,6 +22,7 @@ from envserver.tasksets._code.grading import (
     json_arguments,
     json_column,
 )
+from envserver.tasksets._code.imports import CONTEST_IMPORTS
 from envserver.tasksets._shared.layouts import read_question
 
 

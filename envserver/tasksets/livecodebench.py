@@ -16,7 +16,6 @@ from pydantic import PositiveInt
 from envserver import ConfigError, Row, tasks_from_rows
 from envserver.tasksets._code.grading import (
     ASK_FOR_A_BLOCK,
-    CONTEST_IMPORTS,
     ProgramConfig,
     ProgramTask,
     ProgramTaskset,
@@ -24,6 +23,7 @@ from envserver.tasksets._code.grading import (
     json_arguments,
     json_column,
 )
+from envserver.tasksets._code.imports import CONTEST_IMPORTS
 from envserver.tasksets._shared.on_demand import OnDemand
 
 _FILES = ("test.jsonl", "test2.jsonl", "test3.jsonl", "test4.jsonl", "test5.jsonl", "test6.jsonl")

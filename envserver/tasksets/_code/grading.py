@@ -4,17 +4,20 @@ import asyncio
 import json
 import marshal
 import os
+import re
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from envserver import Rollout, Row, Runtime, Sandbox, Task, Taskset, reward
-from envserver.tasksets._code.guest import BATCH_BYTES, NEXT_TEST, OUT_OF_TIME
+from envserver.tasksets._code.guest import BATCH_BYTES, OUT_OF_TIME
+from envserver.tasksets._code.imports import CONTEST_IMPORTS, contest_imports_for, modules_to_preload
 from envserver.tasksets._code.outputs import same_json, same_text
 from envserver.tasksets._code.programs import find_program
 from envserver.tasksets._shared.replies import AnswerConfig, conclusion
@@ -22,18 +25,22 @@ from envserver.tasksets._shared.timeouts import NO_TIMEOUT
 
 ASK_FOR_A_BLOCK = "Give your final answer as one complete ```python code block. Use the standard library only."
 
-_MODULES = "string re datetime collections heapq bisect copy math random statistics itertools functools operator io sys"
-CONTEST_IMPORTS = "\n".join(
-    [
-        *(f"from {name} import *" for name in (*_MODULES.split(), "json", "builtins", "typing")),
-        *(f"import {name}" for name in (*_MODULES.split(), "json")),
-        "sys.setrecursionlimit(50000)",
-    ]
-)
-"""What LeetCode and LiveCodeBench give a program unasked."""
-
-_GUEST = Path(__file__).with_name("guest.py").read_text()
+_GUEST = Path(__file__).with_name("guest.py")
 _PYTHON = ("python3", "-I", "-S", "-X", "utf8")
+_LOAD_GUEST = """
+import marshal, posix, sys
+guest = b""
+while len(guest) < {size}:
+    guest += posix.read(0, {size} - len(guest)) or sys.exit("the request was cut short")
+version, bytecode, guest = marshal.loads(guest)
+exec(marshal.loads(bytecode) if version == sys.version else guest)
+"""
+_REPORT = re.compile(r"(?P<ran>[0-9]{1,9})(?: (?P<outputs>(?:[0-9a-f]{2})*+))?\n")
+_LONGEST_REPORT = 64 << 10
+_FIRST_BUDGET, _BUDGET_GROWTH = 0.25, 4
+"""A batch ends after this many seconds of the program's time, so that a wrong output stops the grading soon."""
+_BATCH_TESTS = 200
+"""The guest holds two open files for each."""
 _SLOWEST_MACHINE = 50
 """A test is given up after this many times its limit on the clock, whatever it was waiting for."""
 
@@ -90,50 +97,62 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
                 raise ValueError("the task has no tests")
             reply = conclusion(rollout, self.config)
             program = await asyncio.to_thread(find_program, reply, task.function, task.preamble)
-            failure = await self._first_failure(await rollout.runtime(), task, program, tests) if program else "no code"
+            failure = await self._first_failure(rollout, task, program, tests) if program else "no code"
         if failure:
             rollout.info["failure"] = failure
         return not failure
 
-    async def _first_failure(self, runtime: Runtime, task: TaskT, program: str, tests: Sequence[Test]) -> str | None:
-        if not self._has_python:  # asked before any program has run here, so the fault is not the policy's
-            trial = await runtime.run([*_PYTHON, "-c", "import ctypes, resource; (_ := 0)"], timeout=600)
-            if trial.exit_code:
-                raise RuntimeError(f"the sandbox needs python3, 3.8 or later: {trial.stderr[-200:]}")
-            self._has_python = True
-        done = 0
+    async def _first_failure(self, rollout: Rollout, task: TaskT, program: str, tests: Sequence[Test]) -> str | None:
+        runtime, seconds = await rollout.runtime(), self.config.test_timeout
+        if not (await _clear(runtime, tests) and await self._finds_python(rollout)):
+            return "the sandbox is broken"
+        request = await asyncio.to_thread(_request, task, program, tests[0].kind)
+        request |= {"seconds": seconds, "outputs": _new_path(runtime)}
+        request["room"] = min(int(runtime.config.output_limit), _LONGEST_REPORT) - len(f"{_BATCH_TESTS} \n")
+        done, budget = 0, _FIRST_BUDGET
         while done < len(tests):
-            passed, failure = await self._run_batch(runtime, task, program, _batch(tests, done))
-            done += passed
+            passed, failure = await self._run_batch(runtime, request | {"budget": budget}, _batch(tests, done))
+            done, budget = done + passed, min(budget * _BUDGET_GROWTH, seconds / 2)
             if failure:
                 return f"test {done + 1} of {len(tests)}: {failure}"
         return None
 
+    async def _finds_python(self, rollout: Rollout) -> bool:
+        """Raise if the sandbox never had Python. Return False if the policy, with a shell, has put it out of reach."""
+        if not self._has_python and await _python_problem(await rollout.runtime()):
+            async with rollout.fresh_sandbox() as fresh:
+                if problem := await _python_problem(fresh):
+                    raise RuntimeError(f"the sandbox needs python3, 3.8 or later: {problem}")
+            return False
+        self._has_python = True
+        return True
+
     async def _run_batch(
-        self, runtime: Runtime, task: TaskT, program: str, tests: Sequence[Test]
+        self, runtime: Runtime, request: dict[str, Any], tests: Sequence[Test]
     ) -> tuple[int, str | None]:
         """Run the first of these tests, and as many more as are quick. Return how many passed, and any failure."""
-        path, seconds, kind = f"{runtime.workdir}/{os.urandom(8).hex()}", self.config.test_timeout, tests[0].kind
+        kind = tests[0].kind
         # The program can learn this size, so it says little about the expected outputs.
         most = 1 << max(20, (8 * max(len(test.output) for test in tests)).bit_length())
-        request: dict[str, object] = {"kind": kind, "tests": len(tests), "most": most, "seconds": seconds}
-        request |= {"outputs": path, "program": program, "preamble": task.preamble, "function": task.function}
-        if kind != "check":
-            inputs = [test.input.encode(errors="replace") for test in tests]
-        elif await runtime.kill_all():  # a harness with a shell may have left one that waits for the check
-            inputs = [marshal.dumps(tests[0].input, 4)]
+        if kind == "check":
+            inputs, sizes = [_sized(tests[0].input)], [0]
         else:
-            return 0, "the sandbox is broken"
-        stdin = b"".join(len(data).to_bytes(8) + data for data in (marshal.dumps(request, 4), *inputs))
-        result = await runtime.run([*_PYTHON, "-c", _GUEST], stdin=stdin, timeout=seconds * _SLOWEST_MACHINE)
-        ran = min(len(result.stdout), len(tests))
-        if ran and kind != "check":
+            inputs = [_standard_input(test.input) for test in tests]
+            sizes = list(map(len, inputs))
+        request = request | {"kind": kind, "sizes": sizes, "most": most, "folder": _new_path(runtime)}
+        result = await runtime.run(
+            [*_PYTHON, "-c", _LOAD_GUEST.format(size=len(_guest()))],
+            stdin=b"".join((_guest(), _sized(request), *inputs)),
+            timeout=request["seconds"] * _SLOWEST_MACHINE,
+        )
+        report = _REPORT.fullmatch(result.stdout)
+        ran = min(int(report["ran"]), len(tests)) if report else 0
+        if report and ran and kind != "check":
             try:
-                outputs = await runtime.read(path, BATCH_BYTES + most + 8 * ran)
-            except FileNotFoundError:  # the program broke the sandbox, or killed the process that holds its outputs
+                limit = BATCH_BYTES + most + 8 * ran
+                outputs = bytes.fromhex(report["outputs"] or "") or await runtime.read(request["outputs"], limit)
+            except FileNotFoundError:  # the program broke the sandbox
                 return min(ran, len(tests) - 1), _failure(result) or "wrong output"
-            if len(outputs) > 1 << 20:  # hundreds of these would fill the disk
-                await runtime.run(["rm", "-f", path], timeout=60)
             if (right := await asyncio.to_thread(self._count_right, tests[:ran], outputs, most)) < ran:
                 return right, "wrong output"
         return ran, _failure(result) or (None if ran else "no output")
@@ -152,14 +171,60 @@ class ProgramTaskset(Taskset[TaskT, ConfigT]):
         return len(tests)
 
 
+async def _clear(runtime: Runtime, tests: Sequence[Test]) -> bool:
+    """Kill what a harness with a shell has left running. It could read a check, or compute outside the time limit."""
+    try:
+        return await runtime.kill_all()
+    except NotImplementedError:
+        if any(test.kind == "check" for test in tests):
+            raise
+        return True
+
+
+async def _python_problem(runtime: Runtime) -> str | None:
+    trial = await runtime.run([*_PYTHON, "-c", "import ctypes, resource; (_ := 0)"], timeout=600)
+    return f"exit code {trial.exit_code} {trial.stderr[-200:]}" if trial.exit_code else None
+
+
+@cache
+def _guest() -> bytes:
+    """Pack the guest's source with its bytecode, which spares a Python of the same build from compiling it."""
+    source = _GUEST.read_text()
+    return marshal.dumps((sys.version, marshal.dumps(compile(source, "guest.py", "exec", optimize=2)), source), 4)
+
+
+def _request(task: ProgramTask, program: str, kind: str) -> dict[str, Any]:
+    """Describe the program to the guest."""
+    is_contest = task.preamble == CONTEST_IMPORTS and kind != "check"
+    return {
+        "program": program,
+        "function": task.function,
+        "preamble": contest_imports_for(program) if is_contest else task.preamble,
+        "modules": [*modules_to_preload(program), *(["json"] if kind == "call" else [])],
+    }
+
+
+def _new_path(runtime: Runtime) -> str:
+    return f"{runtime.workdir}/{os.urandom(8).hex()}"
+
+
+def _standard_input(text: str) -> bytes:
+    """Encode an input with Unix line ends. Tests from a judge that runs Windows have others, which `input` keeps."""
+    return (text.replace("\r\n", "\n") if "\r" in text else text).encode(errors="replace")
+
+
 def _batch(tests: Sequence[Test], start: int) -> Sequence[Test]:
     """Take the next test, and those after it of the same kind that fit in one request. A check goes alone."""
     end, size, kind = start + 1, len(tests[start].input), tests[start].kind
-    while (
-        end < len(tests) and tests[end].kind == kind != "check" and (size := size + len(tests[end].input)) < BATCH_BYTES
-    ):
+    last = min(len(tests), start + _BATCH_TESTS)
+    while end < last and tests[end].kind == kind != "check" and (size := size + len(tests[end].input)) < BATCH_BYTES:
         end += 1
     return tests[start:end]
+
+
+def _sized(value: Any) -> bytes:
+    data = marshal.dumps(value, 4)
+    return len(data).to_bytes(8) + data
 
 
 def _sized_parts(data: bytes) -> Iterator[bytes | None]:
@@ -174,7 +239,7 @@ def _sized_parts(data: bytes) -> Iterator[bytes | None]:
 def _failure(result: Any) -> str | None:
     if result.timed_out or result.exit_code == OUT_OF_TIME:
         return "out of time"
-    last_line = result.stderr.rpartition(NEXT_TEST)[2].strip().rpartition("\n")[2]
+    last_line = result.stderr.strip().rpartition("\n")[2]
     return f"exit code {result.exit_code} {last_line[:200]}".strip() if result.exit_code else None
 
 

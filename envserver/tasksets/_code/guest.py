@@ -1,20 +1,24 @@
-"""Runs a model's program on a batch of tests, inside the sandbox. It is sent as text, to Python 3.8 or later.
+"""Runs a model's program on a batch of tests, inside the sandbox, on Python 3.8 or later.
 
 One interpreter compiles the program and imports its modules, and each test is a fork of it. Its standard input is a
-sized request, and then each test's sized input. It prints a dot for each test that ends well, and stops at one that
-does not, with that test's exit code. The outputs go, sized, to the file that the request names.
+sized request, and then each test's input. It stops at a test that does not end well, with that test's exit code. It
+prints how many ended well, and their sized outputs in hex. Long outputs go to the file that the request names instead.
+
+After a fork, the first write to each page is a fault, and these faults are most of a small test's cost. So this imports
+only the lightest modules, and does all that it can before the first fork or after the last.
 """
 
+# ruff: noqa: PTH123, SIM115  (pathlib is slow to import, and each process ends with its files open)
 from __future__ import annotations
 
+import _ctypes
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import builtins
-import ctypes
 import gc
 import marshal
-import os
+import posix
 import resource
 import sys
 import time
@@ -25,52 +29,51 @@ if TYPE_CHECKING:
 
 OUT_OF_TIME = 124
 BATCH_BYTES = 8 << 20
-BATCH_SECONDS = 0.25
-"""A batch ends after this much of the program's time, so that the worker can stop it at a wrong output."""
-NEXT_TEST = "\0"
-"""Divides the tests' standard error."""
 
 _LARGEST_FILE = 256 << 20
+_STACK = 120 << 20  # Linux keeps 128 MiB free below the stack of a running process
+_CHUNK = 64 << 10
 _TICK = 0.1
 _SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
-_FEW_OBJECTS = 2000
-_PRELOADED = {
-    *("array", "bisect", "collections", "copy", "dataclasses", "datetime", "decimal", "enum", "fractions", "functools"),
-    *("heapq", "itertools", "json", "math", "operator", "queue", "random", "re", "string", "threading", "typing"),
-}
-_prctl = ctypes.CDLL(None).prctl
+_CHILD_ENDED = (_signal.SIGCHLD,)
+_PRCTL = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined]
 
 
-def serve_tests(request: dict[str, Any]) -> dict[str, Any]:
-    """Fork for each test. Only the forks return, each with its own test's request."""
-    outputs: list[bytes] = []
-    spent, size, code = 0.0, 0, 0
-    while len(outputs) < request["tests"] and spent < BATCH_SECONDS and size < BATCH_BYTES:
-        folder = f"{request['outputs']}-{len(outputs)}"
-        os.mkdir(folder)  # noqa: PTH102
-        files = [_nameless_file(folder), _nameless_file(folder)]  # real files: fast readers ask for their size
-        if request["kind"] != "check":
-            _receive_into(files[0])
-        os.write(2, NEXT_TEST.encode())
-        if (job := os.fork()) == 0:
-            return _become_test(request, folder, files)
+def serve_tests(request: dict[str, Any]) -> None:
+    """Fork for each test. Only the forks return, each ready to run its test."""
+    # Real files, since fast readers ask for their size.
+    files = [(_input_file(request, size), _nameless_file(request)) for size in request["sizes"]]
+    lowest, highest = files[0][0], files[-1][1]
+    _set_limits()
+    gc.freeze()  # a fork's collector would otherwise copy every page
+    gc.freeze = lambda: None  # it would hide the program's objects from `_exit_if_tidy`
+    ran, spent, size, code = 0, 0.0, 0, 0
+    seconds, budget = request["seconds"], request["budget"]
+    for given, output in files:
+        if (job := posix.fork()) == 0:
+            _become_test(request, ran, given, output)
+            return posix.closerange(lowest, highest + 1)
         # A slow test starts again in the next batch, once the outputs before it are known to be right.
-        code, seconds = _supervise(job, BATCH_SECONDS if outputs else request["seconds"])
+        code, took = _supervise(job, budget if ran else seconds)
         if code:
-            code = 0 if outputs and code == OUT_OF_TIME else code
+            code = 0 if ran and code == OUT_OF_TIME else code
             break
-        outputs.append(os.pread(files[1], min(os.fstat(files[1]).st_size, request["most"]), 0))
-        spent, size = spent + seconds, size + len(outputs[-1])
-        os.write(1, b".")
-        for file in files:
-            os.close(file)
-        try:  # noqa: SIM105
-            os.rmdir(folder)  # noqa: PTH106
-        except OSError:
-            pass
-    with open(request["outputs"], "xb") as results:  # noqa: PTH123  (a pipe left there would block)
-        results.writelines(len(output).to_bytes(8, "big") + output for output in outputs)
-    os._exit(code)
+        ran, spent, size = ran + 1, spent + took, size + posix.lseek(output, 0, 2)
+        if spent >= budget or size >= BATCH_BYTES:
+            break
+    _report(request, [output for _, output in files[:ran]])
+    return posix._exit(code)
+
+
+def _report(request: dict[str, Any], files: list[int]) -> None:
+    outputs = (posix.pread(file, min(posix.lseek(file, 0, 2), request["most"]), 0) for file in files)
+    parts = [part for output in outputs for part in (len(output).to_bytes(8, "big"), output)]
+    if 2 * sum(map(len, parts)) < request["room"]:
+        print(len(files), b"".join(parts).hex(), flush=True)
+        return
+    with open(request["outputs"], "xb") as results:  # a pipe left there would block
+        results.writelines(parts)
+    print(len(files), flush=True)
 
 
 def _warm_up() -> dict[str, Any]:
@@ -79,33 +82,50 @@ def _warm_up() -> dict[str, Any]:
     if _set(_SET_DUMPABLE, 0) or _set(_SET_CHILD_SUBREAPER, 1):
         sys.exit("cannot hide the tests from the program")
     request: dict[str, Any] = _receive()
-    os.environ.clear()
+    if posix.access(request["outputs"], posix.F_OK):  # the last batch's; hundreds would fill the disk
+        posix.unlink(request["outputs"])
+    while posix.environ:
+        posix.unsetenv(posix.environ.popitem()[0])
     getattr(sys, "set_int_max_str_digits", int)(0)
     builtins.exit = builtins.quit = sys.exit  # type: ignore[assignment]  # -S leaves them out
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGCHLD])
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGCHLD, _signal.SIGCONT])
     name = "__main__" if request["kind"] == "stdin" else "solution"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = "solution.py"
     exec(request["preamble"], vars(module))
-    request["names"], request["code"] = (
-        vars(module),
-        compile(request["program"], "solution.py", "exec", dont_inherit=True),
-    )
-    for name in _PRELOADED.intersection(request["code"].co_names) | ({"json"} if request["kind"] == "call" else set()):
+    request["names"] = vars(module)
+    request["code"] = compile(request["program"], "solution.py", "exec", dont_inherit=True)
+    for name in request["modules"]:
         __import__(name)
     request["stdout"], request["exit_hooks"] = sys.stdout, atexit._ncallbacks()
-    gc.freeze()  # a fork's collector would otherwise copy every page
     return request
 
 
 def _set(option: int, value: int) -> int:
-    return int(_prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+    return int(_ctypes.call_function(_PRCTL, (option, value, 0, 0, 0)))  # type: ignore[attr-defined]
 
 
-def _nameless_file(folder: str) -> int:
-    file = os.open(f"{folder}/file", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
-    os.unlink(f"{folder}/file")  # noqa: PTH108
+def _set_limits() -> None:
+    """Bound the files that tests write, and give them the deep stack that a contest's judge does."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
+    most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    resource.setrlimit(resource.RLIMIT_STACK, (_STACK if most == resource.RLIM_INFINITY else min(most, _STACK), most))
+
+
+def _nameless_file(request: dict[str, Any]) -> int:
+    file = posix.open(request["folder"], posix.O_RDWR | posix.O_CREAT | posix.O_EXCL, 0o644)
+    posix.unlink(request["folder"])
+    return file
+
+
+def _input_file(request: dict[str, Any], size: int) -> int:
+    file, done = _nameless_file(request), 0
+    while done < size:
+        chunk = _exactly(min(size - done, _CHUNK))
+        if posix.pwrite(file, chunk, done) < len(chunk):
+            sys.exit("no room for the input")
+        done += len(chunk)
     return file
 
 
@@ -113,32 +133,23 @@ def _receive() -> Any:
     return marshal.loads(_exactly(int.from_bytes(_exactly(8), "big")))
 
 
-def _receive_into(file: int) -> None:
-    data, done = memoryview(_exactly(int.from_bytes(_exactly(8), "big"))), 0
-    while done < len(data):
-        done += os.pwrite(file, data[done:], done)
-
-
 def _exactly(size: int) -> bytearray:
     """Read unbuffered, since what follows must not reach this process's memory yet."""
     data = bytearray()
     while len(data) < size:
-        data += os.read(0, min(size - len(data), 1 << 20)) or sys.exit("the request was cut short")
+        data += posix.read(0, min(size - len(data), _CHUNK)) or sys.exit("the request was cut short")
     return data
 
 
-def _become_test(request: dict[str, Any], folder: str, files: list[int]) -> dict[str, Any]:
-    os.setpgid(0, 0)
-    os.chdir(folder)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+def _become_test(request: dict[str, Any], number: int, given: int, output: int) -> None:
+    posix.setpgid(0, 0)
+    posix.mkdir(folder := f"{request['folder']}-{number}")
+    posix.chdir(folder)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"], request["seconds"] + 1))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, _LARGEST_FILE))
     if request["kind"] != "check":
-        os.dup2(files[0], 0)
-    os.dup2(files[1], 1)
-    for file in files:
-        os.close(file)
-    return request
+        posix.dup2(given, 0)
+    posix.dup2(output, 1)
 
 
 def _supervise(job: int, limit: float) -> tuple[int, float]:
@@ -149,9 +160,10 @@ def _supervise(job: int, limit: float) -> tuple[int, float]:
     """
     status, ended, asleep, unaccounted, is_late = None, 0.0, 0.0, 0.0, False
     next_tick = time.monotonic() + _TICK
+    _signal.sigtimedwait(_CHILD_ENDED, _TICK)
     while True:
         try:
-            pid, ending, usage = os.wait4(-1, os.WNOHANG)
+            pid, ending, usage = posix.wait4(-1, posix.WNOHANG)
         except ChildProcessError:
             break
         if pid:
@@ -159,27 +171,32 @@ def _supervise(job: int, limit: float) -> tuple[int, float]:
             status = ending if pid == job else status
         elif status is not None or is_late:
             _kill(-job, *_descendants())
-            _signal.sigtimedwait([_signal.SIGCHLD], _TICK)
+            _signal.sigtimedwait(_CHILD_ENDED, _TICK)
         else:
-            _signal.sigtimedwait([_signal.SIGCHLD], max(0, next_tick - time.monotonic()))
-        if time.monotonic() >= next_tick and status is None:
+            _signal.sigtimedwait(_CHILD_ENDED, max(0, next_tick - time.monotonic()))
+        if time.monotonic() < next_tick:
+            continue
+        # A program that stopped this process has run unwatched. A `kill` from outside the sandbox has zeros here.
+        if (resumed := _signal.sigtimedwait([_signal.SIGCONT], 0)) and (resumed.si_pid or resumed.si_code):
+            is_late = True
+        if status is None:
             next_tick, living = time.monotonic() + _TICK, _descendants()
             asleep += 0 if any(map(_is_running, living)) else _TICK
             # The kernel keeps no account of the children of a process that ignores SIGCHLD.
             unaccounted += _TICK * any(int(stat[30]) >> _signal.SIGCHLD - 1 & 1 for stat in living.values())
-            running = sum(sum(map(int, stat[11:15])) for stat in living.values()) / os.sysconf("SC_CLK_TCK")
+            running = sum(sum(map(int, stat[11:15])) for stat in living.values()) / posix.sysconf("SC_CLK_TCK")
             is_late = is_late or asleep >= limit or ended + running + unaccounted > limit
     assert status is not None
-    if is_late or ended > limit or (os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGXCPU):
+    if is_late or ended > limit or (posix.WIFSIGNALED(status) and posix.WTERMSIG(status) == _signal.SIGXCPU):
         return OUT_OF_TIME, limit
-    return os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status), ended + asleep
+    return posix.WEXITSTATUS(status) if posix.WIFEXITED(status) else 128 + posix.WTERMSIG(status), ended + asleep
 
 
 def _descendants() -> dict[int, list[bytes]]:
     """Read the status of every process below this one. Parents come first, so a child's time is not counted twice."""
-    stats = {pid: _stat(f"/proc/{pid}") for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc"))))}  # noqa: PTH208
+    stats = {pid: _stat(f"/proc/{pid}") for pid in sorted(map(int, filter(str.isdigit, posix.listdir("/proc"))))}
     found: dict[int, list[bytes]] = {}
-    parents = {os.getpid()}
+    parents = {posix.getpid()}
     while children := {pid: stat for pid, stat in stats.items() if stat and int(stat[1]) in parents}:
         found.update(children)
         parents = set(children)
@@ -189,7 +206,7 @@ def _descendants() -> dict[int, list[bytes]]:
 def _stat(folder: str) -> list[bytes]:
     """Read the fields that follow a process's or thread's name, or none if it has gone."""
     try:
-        with open(f"{folder}/stat", "rb") as stat:  # noqa: PTH123
+        with open(f"{folder}/stat", "rb") as stat:
             return stat.read().rpartition(b") ")[2].split()
     except OSError:
         return []
@@ -197,7 +214,7 @@ def _stat(folder: str) -> list[bytes]:
 
 def _is_running(pid: int) -> bool:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+        threads = posix.listdir(f"/proc/{pid}/task")
     except OSError:
         return True
     return any(_stat(f"/proc/{pid}/task/{thread}")[:1] in ([b"R"], [b"D"]) for thread in threads)
@@ -206,7 +223,7 @@ def _is_running(pid: int) -> bool:
 def _kill(*targets: int) -> None:
     for target in targets:
         try:  # noqa: SIM105
-            os.kill(target, _signal.SIGKILL)
+            posix.kill(target, _signal.SIGKILL)
         except OSError:
             pass
 
@@ -224,9 +241,9 @@ def _run_call(request: dict[str, Any]) -> None:
     import json
 
     _set(_SET_DUMPABLE, 1)
-    arguments, output = sys.stdin.buffer.read(), os.dup(1)
-    _silence()
-    with open(output, "w") as file:  # noqa: PTH123
+    arguments, output = sys.stdin.buffer.read(), posix.dup(1)
+    _silence(0, 1)
+    with open(output, "w") as file:
         file.write(json.dumps(_function(request)(*json.loads(arguments)), default=_plain))
 
 
@@ -234,11 +251,12 @@ def _exit_if_tidy(request: dict[str, Any]) -> None:
     """Skip the interpreter's shutdown, which takes longer than most tests, where the program could not tell."""
     if _thread._count() or atexit._ncallbacks() != request["exit_hooks"] or sys.stdout is not request["stdout"]:
         return
-    made = gc.get_objects()
-    if len(made) < _FEW_OBJECTS and not any(hasattr(kind, "__del__") for kind in set(map(type, made))):
-        if not sys.stdout.closed:
-            sys.stdout.flush()
-        os._exit(0)
+    for kind in set(map(type, gc.get_objects())):
+        if hasattr(kind, "__del__"):
+            return
+    if not sys.stdout.closed:
+        sys.stdout.flush()
+    posix._exit(0)
 
 
 def _run_check(request: dict[str, Any]) -> None:
@@ -247,14 +265,14 @@ def _run_check(request: dict[str, Any]) -> None:
     import pickle
     import random
 
-    calls, results = os.pipe(), os.pipe()
-    if os.fork() == 0:
-        os.close(calls[1])
-        os.close(results[0])
-        _silence()
-        _serve(request, os.fdopen(calls[0], "rb"), os.fdopen(results[1], "wb"))
-    os.close(calls[0])
-    os.close(results[1])
+    calls, results = posix.pipe(), posix.pipe()
+    if posix.fork() == 0:
+        posix.close(calls[1])
+        posix.close(results[0])
+        _silence(0, 1)
+        _serve(request, open(calls[0], "rb"), open(results[1], "wb"))
+    posix.close(calls[0])
+    posix.close(results[1])
     check = ast.parse(_receive())
     for node in ast.walk(check):  # now, before the program could change a module's file
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -264,7 +282,7 @@ def _run_check(request: dict[str, Any]) -> None:
         def find_class(self, module: str, name: str) -> Any:
             return {"builtins.complex": complex}[f"{module}.{name}"]
 
-    to_program, from_program = os.fdopen(calls[1], "wb"), os.fdopen(results[0], "rb")
+    to_program, from_program = open(calls[1], "wb"), open(results[0], "rb")
 
     def candidate(*arguments: object, **named: object) -> object:
         try:
@@ -272,7 +290,7 @@ def _run_check(request: dict[str, Any]) -> None:
             to_program.flush()
             raised, value = DataOnly(from_program).load()
         except BaseException:
-            os._exit(1)  # a check may catch exceptions
+            posix._exit(1)  # a check may catch exceptions
         if raised:
             raise _exception(raised)
         return value
@@ -283,7 +301,7 @@ def _run_check(request: dict[str, Any]) -> None:
     random.seed(0)
     exec(compile(check, "check.py", "exec"), names)
     names["check"](candidate)
-    os._exit(0)
+    posix._exit(0)
 
 
 def _exception(name: object) -> Exception:
@@ -307,7 +325,7 @@ def _serve(request: dict[str, Any], calls: BinaryIO, results: BinaryIO) -> NoRet
             pickle.dump(result, results, protocol=4)
             results.flush()
     finally:
-        os._exit(1)
+        posix._exit(1)
 
 
 def _plain(value: Any) -> Any:
@@ -328,17 +346,26 @@ def _function(request: dict[str, Any]) -> Any:
     return getattr(names["Solution"](), name) if hasattr(names.get("Solution"), name) else names[name]
 
 
-def _silence() -> None:
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    os.dup2(nowhere, 1)
-    os.close(nowhere)
+def _silence(*streams: int) -> None:
+    nowhere = posix.open("/dev/null", posix.O_RDWR)
+    for stream in streams:
+        posix.dup2(nowhere, stream)
+    posix.close(nowhere)
+
+
+def main() -> None:
+    request, errors = _warm_up(), posix.dup(2)
+    _silence(2)  # of all that a test says there, only the error that ends it is worth the worker's time
+    try:
+        serve_tests(request)
+        {"stdin": _run_script, "call": _run_call, "check": _run_check}[request["kind"]](request)
+    except BaseException:
+        posix.dup2(errors, 2)
+        raise
+    _exit_if_tidy(request)
+    gc.unfreeze()  # so that the program's objects are finalized as they are in a script
 
 
 if __name__ == "__main__":
     _kept = sys.modules["__main__"]  # a program takes its place
-    _request = serve_tests(_warm_up())
-    {"stdin": _run_script, "call": _run_call, "check": _run_check}[_request["kind"]](_request)
-    _exit_if_tidy(_request)
-    del _request  # so that the program's objects are finalized as they are in a script
-    gc.unfreeze()
+    main()

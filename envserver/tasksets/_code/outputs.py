@@ -16,7 +16,10 @@ _FEWEST_PLACES = 9
 
 def same_text(given: bytes, expected: str, tolerance: float) -> bool:
     """Line by line, without the space around each. A line of numbers is compared by value."""
-    ours, theirs = _lines(given.decode(errors="replace")), _lines(expected)
+    text = given.decode(errors="replace").strip()
+    if text == expected.strip():
+        return True
+    ours, theirs = _lines(text), _lines(expected)
     return len(ours) == len(theirs) and all(
         line == wanted or _same_numbers(line.split(), wanted.split(), tolerance)
         for line, wanted in zip(ours, theirs, strict=True)
@@ -24,6 +27,8 @@ def same_text(given: bytes, expected: str, tolerance: float) -> bool:
 
 
 def same_json(given: bytes, expected: str, tolerance: float) -> bool:
+    if given == expected.encode(errors="surrogatepass"):
+        return True
     wanted = json.loads(expected, parse_int=Decimal)  # int() refuses a long number
     try:
         return _same_value(json.loads(given, parse_int=Decimal), wanted, tolerance)
