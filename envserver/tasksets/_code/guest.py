@@ -36,7 +36,7 @@ _CHUNK = 64 << 10
 _TICK = 0.1
 _SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
 _CHILD_ENDED = (_signal.SIGCHLD,)
-_PRCTL = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[attr-defined]
+_PRCTL = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
 
 
 def serve_tests(request: dict[str, Any]) -> None:
@@ -52,7 +52,8 @@ def serve_tests(request: dict[str, Any]) -> None:
     for given, output in files:
         if (job := posix.fork()) == 0:
             _become_test(request, ran, given, output)
-            return posix.closerange(lowest, highest + 1)
+            posix.closerange(lowest, highest + 1)
+            return
         # A slow test starts again in the next batch, once the outputs before it are known to be right.
         code, took = _supervise(job, budget if ran else seconds)
         if code:
@@ -62,7 +63,7 @@ def serve_tests(request: dict[str, Any]) -> None:
         if spent >= budget or size >= BATCH_BYTES:
             break
     _report(request, [output for _, output in files[:ran]])
-    return posix._exit(code)
+    posix._exit(code)
 
 
 def _report(request: dict[str, Any], files: list[int]) -> None:
@@ -103,7 +104,7 @@ def _warm_up() -> dict[str, Any]:
 
 
 def _set(option: int, value: int) -> int:
-    return int(_ctypes.call_function(_PRCTL, (option, value, 0, 0, 0)))  # type: ignore[attr-defined]
+    return int(_ctypes.call_function(_PRCTL, (option, value, 0, 0, 0)))
 
 
 def _set_limits() -> None:

@@ -41,8 +41,11 @@ def _lines(text: str) -> list[str]:
 
 
 def _same_numbers(given: list[str], expected: list[str], tolerance: float) -> bool:
+    """With a tolerance, a line with a decimal may also hold words, as in `Case #1: 0.5`."""
+    allows_words = tolerance and any("." in wanted and _NUMBER.fullmatch(wanted) for wanted in expected)
     return len(given) == len(expected) and all(
-        _NUMBER.fullmatch(word) and _NUMBER.fullmatch(wanted) and _same_number(word, wanted, tolerance)
+        (allows_words and word == wanted)
+        or (_NUMBER.fullmatch(word) and _NUMBER.fullmatch(wanted) and _same_number(word, wanted, tolerance))
         for word, wanted in zip(given, expected, strict=True)
     )
 

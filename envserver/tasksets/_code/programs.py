@@ -5,6 +5,7 @@ import textwrap
 
 _FENCE = re.compile(r"""( *+)(`{3,}+|~{3,}+)\s*+([\w+#-]*+)(?: \w++="[^"]*+")*+\s*+""")
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0\b|\bfileinput\b")
+_COMMENT = re.compile(r"^[ \t]*+#.*+|(?<= )# [^'\"\n]{0,200}+$", re.MULTILINE)
 _FAKES_INPUT = re.compile(r"\bstdin ?= ?(?:io\.)?StringIO\(['\"]")
 _DEFINITION = re.compile(r"^(?:(?:def|class|import) (\w+)|([A-Z][A-Z_\d]+) ?=|from \S+ import ([\w, ]+))", re.MULTILINE)
 _OTHER_STATEMENT = re.compile(r"^(?!(?:def|class|import|from) |[A-Z][A-Z_\d]+ ?=)[A-Za-z_]", re.MULTILINE)
@@ -28,9 +29,13 @@ def find_program(text: str, function: str | None, preamble: str = "") -> str:
     blocks = [_unindented(block) for block in blocks]
     for block in reversed(blocks):
         program = _with_helpers(block, blocks)
-        if defines.search(block) if function else _READS_INPUT.search(program) and not _FAKES_INPUT.search(block):
+        if defines.search(block) if function else _reads_input(program) and not _FAKES_INPUT.search(block):
             return program
     return _with_helpers(blocks[-1], blocks)
+
+
+def _reads_input(program: str) -> bool:
+    return bool(_READS_INPUT.search(_COMMENT.sub("", program)))
 
 
 def _with_helpers(program: str, blocks: list[str]) -> str:

@@ -2,6 +2,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import marshal
 import os
 import pickle
 import socket
@@ -13,6 +14,8 @@ import pytest
 
 from envserver import ConfigError
 from envserver._cli import main
+from envserver.tasksets._code import grading
+from envserver.tasksets._code.imports import CONTEST_IMPORTS, contest_imports_for
 from envserver.tasksets._code.outputs import same_json, same_text
 from envserver.tasksets._code.programs import find_program
 from envserver.tasksets._shared.replies import outside_reasoning
@@ -99,7 +102,9 @@ async def test_standard_input(tmp_path, needs_sandbox):
         f"class Late:\n    def __del__(self): {ADD}\nlate = Late()": 1,
         f"import math, os\nassert not os.listdir() and math.pi\nmath.pi = 0\nopen('mine', 'w').close()\n{ADD}": 1,
         f"import os\n{ADD}\nos.mkfifo(os.getcwd()[:-2] + '-1')": 0,
-        f"import os\n{ADD}\nos.mkfifo(os.getcwd()[:-2])": 0,
+        "import gc\nout = open(1, 'w')\nprint(sum(map(int, input().split())), file=out)\ngc.freeze()": 1,
+        f"many = [[] for _ in range(9999)]\nimport sys\nsys.stderr.write('x' * 10**7)\n{ADD}": 1,
+        f"import os\nassert 'HOME' not in os.popen('/usr/bin/env').read()\n{ADD}": 1,
         "import os\nos.kill(os.getppid(), 9)": 0,
         "import os\nprint(3)\nos.chmod('..', 0)": 0,
     }
@@ -158,6 +163,130 @@ async def test_many_tests_share_no_process_and_stop_at_the_first_failure(tmp_pat
     async with grader(data, test_timeout=500) as grade:
         outputs = [await grade(block(f"import os, sys, time\nn = int(input())\n{code}\nprint(n)")) for code in wanted]
     assert [output.info.get("failure") for output in outputs] == list(wanted.values())
+
+
+def echoes(tmp_path, inputs):
+    return saved(tmp_path / "a.jsonl", {"prompt": "Echo.", "tests": {"inputs": inputs, "outputs": inputs}})
+
+
+async def test_more_tests_than_fit_in_a_batch(tmp_path, needs_sandbox):
+    async with grader(echoes(tmp_path, [str(number) for number in range(1, 601)])) as grade:
+        assert (await grade(block("print(input())"))).reward == 1
+        for last in (200, 201, 600):
+            output = await grade(block(f"n = int(input())\nprint(n + (n == {last}))"))
+            assert output.info["failure"] == f"test {last} of 600: wrong output"
+
+
+READ_OTHER_TESTS = """
+import os
+line = input()
+for file in map(int, os.listdir("/proc/self/fd")):
+    if file > 1 and os.path.isfile(f"/proc/self/fd/{file}"):
+        exit("it holds another test's file")
+try:
+    os.listdir(f"/proc/{os.getppid()}/fd") and os.readlink(f"/proc/{os.getppid()}/fd/0")
+except PermissionError:
+    print(line)
+"""
+
+
+async def test_a_test_cannot_open_the_others(tmp_path, needs_sandbox):
+    await check_rewards(echoes(tmp_path, ["a", "b", "c"]), {READ_OTHER_TESTS: 1})
+
+
+async def test_long_outputs_come_back_through_a_file_that_cannot_be_forged(tmp_path, needs_sandbox):
+    path = "sys._getframe(1).f_locals['request']['outputs']"
+    wanted = {
+        "import time\ntime.sleep(0.3)\nprint(input())": 1,  # each batch takes the last one's place
+        f"import sys\nassert {path}\nprint(input())": 1,
+        f"import os, sys\nprint(line := input())\nif 'b' in line: os.mkfifo({path})": 0,
+        f"import sys\nprint(input())\nopen({path}, 'w').close()": 0,
+    }
+    await check_rewards(echoes(tmp_path, ["a" * 100_000, "b" * 100_000]), wanted)
+
+
+async def test_a_failure_quotes_the_error_of_its_own_test(tmp_path, needs_sandbox):
+    async with grader(echoes(tmp_path, ["1", "0"])) as grade:
+        failures = [(await grade(block(code))).info["failure"] for code in ("print(1 // int(input()))", "print(")]
+    assert failures[0].startswith("test 2 of 2: exit code 1 ZeroDivisionError")
+    assert failures[1].startswith("test 1 of 2: exit code 1 SyntaxError")
+
+
+async def test_an_input_with_windows_line_ends(tmp_path, needs_sandbox):
+    row = {"prompt": "Reverse.", "tests": {"inputs": ["ab\r\ncd\r\n"], "outputs": ["2 dc\r\n"]}}
+    await check_rewards(saved(tmp_path / "a.jsonl", row), {"print(len(input()), input()[::-1])": 1})
+
+
+async def test_recursion_may_go_as_deep_as_on_a_judge(tmp_path, needs_sandbox):
+    program = f"""
+import functools, sys
+sys.setrecursionlimit(10**6)
+@functools.cache
+def down(n): return n and down(n - 1)
+down(100_000)
+{ADD}
+"""
+    if sys.version_info[:2] in ((3, 12), (3, 13)):
+        pytest.skip("this Python has a fixed limit on recursion through C")
+    await check_rewards(saved(tmp_path / "a.jsonl", SUMS), {program: 1})
+
+
+async def test_stopping_the_supervisor_gains_no_time(tmp_path, needs_sandbox):
+    program = f"""
+import os, signal, time
+os.kill(os.getppid(), signal.SIGSTOP)
+time.sleep(1.5)
+{ADD}
+os.kill(os.getppid(), signal.SIGCONT)
+"""
+    await check_rewards(saved(tmp_path / "a.jsonl", SUMS), {program: 0}, test_timeout=1)
+
+
+class AfterAShell(Code):
+    """The task's prompt is run in the sandbox first, as an agent with a shell could."""
+
+    async def setup(self, task, rollout):
+        await (await rollout.runtime()).run(task.prompt.partition("\n")[0])
+
+
+async def test_an_agent_that_broke_its_sandbox_is_scored(tmp_path, needs_sandbox):
+    await check_rewards(saved(tmp_path / "a.jsonl", SUMS | {"question": "chmod 0 ."}), {ADD: 0}, taskset=AfterAShell)
+
+
+async def test_an_agents_processes_do_not_work_for_its_program(tmp_path, needs_sandbox):
+    helper = (
+        "mkfifo /tmp/ask /tmp/answer; while read a b </tmp/ask; do echo $((a + b)) >/tmp/answer; done &>/dev/null &"
+    )
+    asks = "open('/tmp/ask', 'w').write(input() + '\\n')\nprint(open('/tmp/answer').read())"
+    data = saved(tmp_path / "a.jsonl", SUMS | {"question": helper})
+    await check_rewards(data, {ADD: 1, asks: 0}, taskset=AfterAShell, test_timeout=1)
+
+
+async def test_a_sandbox_with_no_python_is_an_error_and_no_score(tmp_path, needs_sandbox, monkeypatch):
+    monkeypatch.setattr("envserver.tasksets._code.grading._PYTHON", ("python2000",))
+    with StandIn(lambda _: block(ADD)) as engine:
+        async with worker("code", engine.url, {"data": str(saved(tmp_path / "a.jsonl", SUMS))}) as run:
+            [output] = await run()
+    assert "needs python3" in output.error.message
+
+
+async def test_another_build_of_python_gets_the_guests_source(tmp_path, needs_sandbox, monkeypatch):
+    source = marshal.loads(grading._guest())[2]
+    monkeypatch.setattr(grading, "_guest", lambda: marshal.dumps(("another", b"no bytecode", source)))
+    await check_rewards(saved(tmp_path / "a.jsonl", SUMS), {ADD: 1, "print(3)": 0})
+
+
+def test_a_program_gets_each_contest_name_that_it_uses():
+    def names(source):
+        exec(source.replace("setrecursionlimit(50000)", "path"), found := {})
+        return found
+
+    everything = names(CONTEST_IMPORTS)
+    for name in everything.keys() - {"__builtins__"}:
+        assert names(contest_imports_for(f"x = [{name}]"))[name] is everything[name], name
+    for program in ("eval(input())", "collections.abc.Sized"):
+        assert contest_imports_for(program) == CONTEST_IMPORTS
+    assert {"re", "random", "List"}.isdisjoint(names(contest_imports_for("print(input().split(), a.copy())")))
 
 
 async def test_an_output_past_the_stream_limit_is_compared_whole(tmp_path, needs_sandbox):
@@ -304,6 +433,8 @@ def test_finding_the_program(reply, program):
     [
         ([ADD, "print(1 + 2 == 3)"], [0]),
         (["print(input())", ADD], [1]),
+        ([ADD, "# With this input:\n# 1 2\nprint(3)  # sum of the input"], [0]),
+        (["print('# ', input())", "print(3)"], [0]),
         ([ADD, "import io, sys\nsys.stdin = io.StringIO('1 2')"], [0]),
         (["import math", "def g(a):\n    return math.sqrt(a)", "def h(): pass", "print(g(int(input())))"], [0, 1, 3]),
         (["def solve():\n    print(input())", "solve()"], [0, 1]),
@@ -340,6 +471,9 @@ async def test_rows_of_mbpp_and_a_returned_fraction(tmp_path, needs_sandbox):
         ("50000000000000001", "50000000000000000", 1e-6, False),
         ("0.3333334", "0.3333333", 0, False),
         ("0.3333334", "0.3333333", 1e-6, True),
+        ("Case #1: 0.3333334", "Case #1: 0.3333333", 1e-6, True),
+        ("Case #2: 0.3333334", "Case #1: 0.3333333", 1e-6, False),
+        ("#  .", "# .", 1e-6, False),
         ("0.3333333333333333", "0.333333333333", 0, True),
         ("0.30000000000000004", "0.3", 0, True),
         ("0.3333333333333333", "0.33", 0, False),
