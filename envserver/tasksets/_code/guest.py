@@ -22,6 +22,7 @@ import posix
 import resource
 import sys
 import time
+from _collections import deque  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ _CHUNK = 64 << 10
 _TICK = 0.1
 _SET_DUMPABLE, _SET_CHILD_SUBREAPER = 4, 36
 _CHILD_ENDED = (_signal.SIGCHLD,)
+_PLAIN_KINDS = {f"{kind.__module__}.{kind.__name__}": kind for kind in (complex, range, bytearray, deque, iter, object)}
+"""What a program's result may be built from, besides literals. None of them can run its code in the check's process."""
 _PRCTL = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
 
 
@@ -245,7 +248,7 @@ def _run_call(request: dict[str, Any]) -> None:
     arguments, output = sys.stdin.buffer.read(), posix.dup(1)
     _silence(0, 1)
     with open(output, "w") as file:
-        file.write(json.dumps(_function(request)(*json.loads(arguments)), default=_plain))
+        file.write(json.dumps(_function(request)(*json.loads(arguments)), default=_as_number))
 
 
 def _exit_if_tidy(request: dict[str, Any]) -> None:
@@ -281,7 +284,7 @@ def _run_check(request: dict[str, Any]) -> None:
 
     class DataOnly(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return {"builtins.complex": complex}[f"{module}.{name}"]
+            return _PLAIN_KINDS[f"{module}.{name}"]
 
     to_program, from_program = open(calls[1], "wb"), open(results[0], "rb")
 
@@ -333,9 +336,17 @@ def _plain(value: Any) -> Any:
     """A Counter as a dict, a named tuple as a tuple, a Fraction as a float, and so on."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
-    for kind in (list, tuple, set, frozenset):
+    for kind in (list, tuple, set, frozenset, deque):
         if isinstance(value, kind):
             return kind(map(_plain, value))
+    if type(value).__name__ == "Match":  # of a regular expression: true, and equal to nothing
+        return object()
+    if hasattr(value, "__next__"):
+        return iter([_plain(item) for item in value])
+    return _as_number(value)
+
+
+def _as_number(value: Any) -> Any:
     if type(value).__name__ in ("Fraction", "Decimal"):
         return int(value) if value == int(value) else float(value)
     return value

@@ -389,6 +389,24 @@ def check(candidate):
     await check_rewards(saved(tmp_path / "a.jsonl", CHECKED | {"test": check}), wanted)
 
 
+@pytest.mark.parametrize(
+    ("assertion", "reward"), [("list(candidate(2)) == [0, 1]", 1), ("candidate(2) == [0, 1]", 0)], ids=["list", "equal"]
+)
+async def test_a_check_sees_other_sequences_as_they_are(tmp_path, needs_sandbox, assertion, reward):
+    values = ("range(n)", "(i for i in range(n))", "__import__('collections').deque(range(n))", "bytearray(range(n))")
+    data = saved(tmp_path / "a.jsonl", CHECKED | {"test": f"def check(candidate): assert {assertion}"})
+    await check_rewards(data, {f"def secret(n): return {value}": reward for value in values})
+
+
+async def test_a_check_sees_a_match_and_no_other_object(tmp_path, needs_sandbox):
+    check = "def check(candidate): assert candidate('a') and not candidate('b')"
+    wanted = {
+        "import re\ndef secret(n): return re.match('a', n)": 1,
+        "import os\nclass Exit:\n    def __reduce__(self): return os._exit, (0,)\ndef secret(n): return Exit()": 0,
+    }
+    await check_rewards(saved(tmp_path / "a.jsonl", CHECKED | {"test": check}), wanted)
+
+
 async def test_code_in_unfinished_reasoning_is_no_answer(tmp_path, needs_sandbox):
     async with grader(saved(tmp_path / "a.jsonl", SUMS)) as grade:
         assert (await grade(f"<think>{block(ADD)}")).info == {"failure": "no code"}
