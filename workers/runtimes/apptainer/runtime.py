@@ -23,8 +23,8 @@ from envserver.workers.runtimes.blocking import run_blocking
 from envserver.workers.runtimes.bubblewrap import host
 from envserver.workers.runtimes.host_python import standalone_command
 from envserver.workers.runtimes.process import Process
-from envserver.workers.runtimes.supervisor import program, seccomp
-from envserver.workers.runtimes.supervisor.child import ChildRuntime
+from envserver.workers.runtimes.supervisor import linux, program, seccomp
+from envserver.workers.runtimes.supervisor.child import ChildRuntime, Program
 
 _ISOLATION = """--userns --fakeroot --ignore-fakeroot-command --ignore-subuid --containall --no-init --no-eval
 --no-mount home,tmp,cwd,sys,hostfs,bind-paths --hostname sandbox --cwd /"""
@@ -85,7 +85,8 @@ class ApptainerRuntime(ChildRuntime[ApptainerConfig]):
     async def start(self) -> None:
         argv = await asyncio.get_running_loop().run_in_executor(_threads, self._prepare)
         # Apptainer reads its own options from variables too, and passes APPTAINERENV_* on.
-        self._launch(argv, {"PATH": os.environ["PATH"], "HOME": str(self._layer)})
+        with self._connect() as connection:
+            self._child = Program(argv, {"PATH": os.environ["PATH"], "HOME": str(self._layer)}, connection)
         await self._configure("Apptainer")
 
     async def stop(self) -> None:
@@ -139,7 +140,7 @@ class ApptainerRuntime(ChildRuntime[ApptainerConfig]):
             binds.append(f"{self.origin.place}:{supervisor.ORIGIN}:ro")
         argv = ["apptainer", "--silent", "exec", *_ISOLATION.split(), *(f"--bind={bind}" for bind in binds)]
         argv += [] if self.sandbox.network == "open" else ["--net", "--network=none"]
-        python = standalone_command(shared, process_tree, program, supervisor)
+        python = standalone_command(shared, process_tree, program, linux, supervisor)
         return [*argv, str(image.root), *python, str(shared), self.workdir]
 
 

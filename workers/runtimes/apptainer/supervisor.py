@@ -5,25 +5,21 @@ of the image's folders. This runs on a small copy of Python (see `host_python`),
 """
 # ruff: noqa: PTH102, PTH103, PTH106, PTH107, PTH112, PTH123
 
-import ctypes
 import os
-import struct
 import sys
 
+from envserver.workers.runtimes.supervisor import linux
+from envserver.workers.runtimes.supervisor.linux import BIND, NO_DEVICES, NO_SETUID, RECURSIVE, REMOUNT, mount
 from envserver.workers.runtimes.supervisor.program import Supervisor
 
 # Where Apptainer mounts the host's folders. All three are out of reach once the root has changed.
 IMAGE, ORIGIN, LAYER = "/.envserver-image", "/.envserver-origin", "/.envserver-layer"
 
 _ROOT = f"{LAYER}/root"
-_NO_SETUID, _NO_DEVICES, _REMOUNT, _BIND_ALL, _DETACH = 2, 4, 32, 4096 | 16384, 2
-_DROP_BOUND, _NO_NEW_PRIVILEGES, _CAPABILITIES_VERSION = 24, 38, 0x20080522
+_NO_NEW_PRIVILEGES = 38
 # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, NET_BIND_SERVICE and SYS_CHROOT
-_KEPT = (0, 1, 3, 4, 5, 6, 7, 10, 18)
-_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
+_KEPT = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 10, 18))
 _APPTAINERS_OWN = (b"APPTAINER", b"SINGULARITY", b"PS1", b"PROMPT_COMMAND", b"PWD")
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class ApptainerSupervisor(Supervisor):
@@ -36,13 +32,8 @@ class ApptainerSupervisor(Supervisor):
 
     def confine(self) -> None:
         """Also give up the capabilities that could mount a folder, make one writable, or trace the supervisor."""
-        with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
-            for capability in set(range(int(file.read()) + 1)).difference(_KEPT):
-                self.prctl(_DROP_BOUND, capability)
         self.prctl(_NO_NEW_PRIVILEGES, 1)
-        kept = sum(1 << capability for capability in _KEPT)
-        header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITIES_VERSION, 0))
-        _succeed("drop capabilities", _libc.capset(header, struct.pack("6I", kept, kept, 0, 0, 0, 0)))
+        linux.keep_capabilities(_KEPT, linux.bounding_set())
         super().confine()
 
 
@@ -51,21 +42,19 @@ def _change_root(shared: str, workdir: str) -> None:
     lower = f"{ORIGIN}/upper:{IMAGE}" if os.path.isdir(ORIGIN) else IMAGE
     for name in ("upper", "work", "root"):
         os.mkdir(f"{LAYER}/{name}", 0o755)
-    _mount("overlay", _ROOT, "overlay", 0, f"userxattr,lowerdir={lower},upperdir={LAYER}/upper,workdir={LAYER}/work")
-    _mount("", "/dev", "", _REMOUNT | _NO_SETUID, "size=16m")
-    _mount("", "/dev/shm", "", _REMOUNT | _NO_SETUID | _NO_DEVICES, "size=64m")
+    mount("overlay", _ROOT, "overlay", 0, f"userxattr,lowerdir={lower},upperdir={LAYER}/upper,workdir={LAYER}/work")
+    mount("", "/dev", "", REMOUNT | NO_SETUID, "size=16m")
+    mount("", "/dev/shm", "", REMOUNT | NO_SETUID | NO_DEVICES, "size=64m")
     with open("/etc/resolv.conf", "rb") as file:
         settings = {"resolv.conf": file.read(), "hosts": b"127.0.0.1 localhost sandbox\n::1 localhost\n"}
     # The rest is done from inside, where the image's links cannot lead to the host's folders.
     os.mkdir(f"{_ROOT}/.envserver-old")
-    _succeed(
-        "change the root", _libc.syscall(_PIVOT_ROOT[os.uname()[4]], _ROOT.encode(), f"{_ROOT}/.envserver-old".encode())
-    )
+    linux.pivot_root(_ROOT, f"{_ROOT}/.envserver-old")
     os.chdir("/")
     for folder in ("/proc", "/dev", shared):
         os.makedirs(folder, exist_ok=True)
-        _mount(f"/.envserver-old{folder}", folder, "", _BIND_ALL, "")
-    _succeed("leave the old root", _libc.umount2(b"/.envserver-old", _DETACH))
+        mount(f"/.envserver-old{folder}", folder, "", BIND | RECURSIVE)
+    linux.detach("/.envserver-old")
     os.rmdir("/.envserver-old")
     for folder in ("/etc", "/tmp", workdir):
         os.makedirs(folder, exist_ok=True)
@@ -74,16 +63,6 @@ def _change_root(shared: str, workdir: str) -> None:
             os.remove(f"/etc/{name}")
         with open(f"/etc/{name}", "wb") as target:
             target.write(text)
-
-
-def _mount(source: str, target: str, kind: str, flags: int, options: str) -> None:
-    words = (source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode())
-    _succeed(f"mount {kind or target}", _libc.mount(*words))
-
-
-def _succeed(action: str, result: int) -> None:
-    if result:
-        raise SystemExit(f"cannot {action}: {os.strerror(ctypes.get_errno())}")
 
 
 def main() -> None:

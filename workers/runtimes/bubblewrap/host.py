@@ -16,9 +16,11 @@ from envserver.workers.runtimes.supervisor import seccomp
 
 _NAMESPACES = "--unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox"
 _LIFETIME = "--as-pid-1 --die-with-parent --new-session --chdir /"
-_SUPERVISOR_CAPABILITIES = ("SETUID", "SETGID", "KILL", "CHOWN", "SYS_PTRACE")
+_TEMPLATE_CAPABILITIES = ("SYS_ADMIN", "NET_ADMIN", "SETPCAP")
 _UNMAPPED_USER = 65534  # how a user namespace shows the host's root when it has no name for it
 SMALLEST_LIMIT = 1 << 20
+SUPERVISOR_CAPABILITIES = {"CHOWN": 0, "KILL": 5, "SETGID": 6, "SETUID": 7, "SYS_PTRACE": 19}
+"""What a root worker's supervisor keeps, with the kernel's numbers."""
 
 
 @functools.cache
@@ -32,11 +34,13 @@ def kernel_version() -> list[int]:
 
 
 @functools.cache
-def command() -> tuple[str, ...]:
+def command(is_template: bool = False) -> tuple[str, ...]:
     words = [shutil.which("bwrap") or "bwrap", *_NAMESPACES.split(), *_LIFETIME.split(), "--cap-drop", "ALL"]
-    if not is_root():
-        return (*words, "--unshare-user")
-    return (*words, *(word for name in _SUPERVISOR_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")))
+    if is_root():
+        names = [*SUPERVISOR_CAPABILITIES, *(_TEMPLATE_CAPABILITIES if is_template else ())]
+        return (*words, *(word for name in names for word in ("--cap-add", f"CAP_{name}")))
+    # As any user but 0, a template would be put in a second user namespace, with no power over the first one's mounts.
+    return (*words, "--unshare-user", *(("--uid", "0", "--gid", "0", "--cap-add", "ALL") if is_template else ()))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Decides which of the host's files a bubblewrap sandbox sees."""
 
+import contextlib
 import functools
 import os
 import site
@@ -29,12 +30,28 @@ def mounted(read_only: tuple[Path, ...]) -> list[Path]:
     return [*_programs(), shared_root(), *read_only]
 
 
+def sizes(disk: int) -> tuple[int, int]:
+    """Divide a disk between / and /dev/shm."""
+    shm = min(_LARGEST_SHM, disk // 8)
+    return disk - shm, shm
+
+
+def identities(open_network: bool, read_only: tuple[Path, ...]) -> tuple[tuple[str, int, int], ...]:
+    """Return the path, device and inode of each of the host's files and folders that a sandbox would mount now."""
+    found = []
+    for path in (*map(str, mounted(read_only)), *_settings(open_network)):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)  # noqa: PTH116
+            found.append((path, status.st_dev, status.st_ino))
+    return tuple(found)
+
+
 def arguments(
     workdir: str, disk: int, open_network: bool, read_only: tuple[Path, ...], files: dict[str, int]
 ) -> list[str]:
     """Return bwrap's mount arguments. `files` maps paths in /etc to descriptors that hold their contents."""
-    shm = min(_LARGEST_SHM, disk // 8)
-    words = f"--perms 1777 --size {disk - shm} --tmpfs / --proc /proc --dev /dev".split()
+    root, shm = sizes(disk)
+    words = f"--perms 1777 --size {root} --tmpfs / --proc /proc --dev /dev".split()
     words += f"--perms 1777 --size {shm} --tmpfs /dev/shm --perms 1777 --dir /tmp".split()
     words += ["--dir", HOME, "--dir", workdir]
     folders = mounted(read_only)
@@ -52,13 +69,17 @@ def arguments(
         words += ["--dir", str(parent)]
     for folder in sorted([*folders, *hidden]):
         words += ["--tmpfs", str(folder)] if folder not in folders else ["--ro-bind", str(folder), str(folder)]
-    for name in (*_SETTINGS, *(_NETWORK_SETTINGS if open_network else ())):
-        words += ["--ro-bind-try", f"/etc/{name}", f"/etc/{name}"]
+    for setting in _settings(open_network):
+        words += ["--ro-bind-try", setting, setting]
     for path, descriptor in files.items():
         words += ["--perms", "0644", "--file", str(descriptor), path]
     for sealed in ("/dev", *fixed, *map(str, hidden)):
         words += ["--remount-ro", sealed]
     return words
+
+
+def _settings(open_network: bool) -> list[str]:
+    return [f"/etc/{name}" for name in (*_SETTINGS, *(_NETWORK_SETTINGS if open_network else ()))]
 
 
 @functools.cache

@@ -14,12 +14,11 @@ from pydantic import ByteSize, DirectoryPath, Field, PositiveInt
 
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
-from envserver.workers.runtimes import process_tree
 from envserver.workers.runtimes.base import Network, RuntimeConfig, Sandbox, Snapshot, suggest_runtime
 from envserver.workers.runtimes.bubblewrap import host, layout
-from envserver.workers.runtimes.host_python import BASE_PYTHON, as_bytecode
+from envserver.workers.runtimes.bubblewrap.launch import Plan, can_fork, launch
+from envserver.workers.runtimes.host_python import BASE_PYTHON
 from envserver.workers.runtimes.process import Process
-from envserver.workers.runtimes.supervisor import program
 from envserver.workers.runtimes.supervisor.child import ChildRuntime
 from envserver.workers.runtimes.supervisor.client import memory_file
 
@@ -67,12 +66,14 @@ class BubblewrapRuntime(ChildRuntime[BubblewrapConfig]):
                 raise ConfigError(
                     f"workdir {sandbox.workdir} is read-only in the sandbox runtime; use --runtime docker"
                 )
+        can_fork()  # now, so that no start blocks on it
 
     async def start(self) -> None:
         # The kernel counts processes by user, and never limits root's.
         user = secrets.choice(_UNUSED_USERS) if host.is_root() else None
-        await asyncio.to_thread(shared_root().mkdir, parents=True, exist_ok=True)
-        self._launch_bwrap(user)
+        disk, open_network = int(self.sandbox.disk or self.config.disk), self.sandbox.network == "open"
+        with self._connect() as connection:
+            self._child = await launch(Plan(self.workdir, disk, open_network, self._read_only, user), connection)
         await self._configure("bubblewrap", user, [self.workdir, layout.HOME])
         if self.origin:
             with Path(self.origin.place).open("rb") as archive:
@@ -111,23 +112,6 @@ class BubblewrapRuntime(ChildRuntime[BubblewrapConfig]):
 
     def _shell(self, script: str) -> list[str]:
         return ["bash", "-c", "--", script]
-
-    def _launch_bwrap(self, user: int | None) -> None:
-        uid, gid = (user, user) if user else (os.getuid(), os.getgid())
-        open_network = self.sandbox.network == "open"
-        contents = {
-            layout.SUPERVISOR: as_bytecode(process_tree, program),
-            "/etc/passwd": f"sandbox:x:{uid}:{gid}::{layout.HOME}:/bin/bash\n".encode(),
-            "/etc/group": f"sandbox:x:{gid}:\n".encode(),
-        }
-        if not open_network:
-            contents["/etc/hosts"] = b"127.0.0.1 localhost sandbox\n"
-        with contextlib.ExitStack() as stack:
-            files = {path: stack.enter_context(memory_file(data)) for path, data in contents.items()}
-            disk = self.sandbox.disk or self.config.disk
-            argv = [*host.command(), *([] if open_network else ["--unshare-net"])]
-            argv += layout.arguments(self.workdir, disk, open_network, self._read_only, files)
-            self._launch([*argv, str(BASE_PYTHON), "-IS", layout.SUPERVISOR], {}, tuple(files.values()))
 
 
 @functools.cache

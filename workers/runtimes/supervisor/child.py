@@ -8,6 +8,7 @@ import platform
 import random
 import socket
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from envserver.workers.errors import SandboxError
@@ -20,26 +21,64 @@ from envserver.workers.runtimes.supervisor.client import SupervisorClient
 _STOP_TIMEOUT = 30.0
 
 
+class Child(ABC):
+    """Represents a sandbox's first process."""
+
+    @abstractmethod
+    async def end(self) -> bytes:
+        """Once the supervisor's socket has closed, see that the whole sandbox ends. Return its standard error."""
+
+
+class Program(Child):
+    """A sandbox that a program of its own makes."""
+
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], connection: socket.socket, files: Sequence[int] = ()
+    ) -> None:
+        self._process = start_program(argv, env, connection, files)
+        self._ended = asyncio.Event()
+        when_ended(self._process, self._ended.set)
+
+    async def end(self) -> bytes:
+        try:
+            async with asyncio.timeout(_STOP_TIMEOUT):
+                await self._ended.wait()
+        except TimeoutError:
+            self._process.kill()
+            await self._ended.wait()
+        with self._process as process:  # closes its pipe, and collects its exit status
+            assert process.stderr
+            os.set_blocking(process.stderr.fileno(), False)
+            return process.stderr.read() or b""
+
+
+def start_program(
+    argv: Sequence[str], env: Mapping[str, str], connection: socket.socket, files: Sequence[int]
+) -> "subprocess.Popen[bytes]":
+    """Start a program that makes a sandbox, with `connection` as its standard input."""
+    return subprocess.Popen(
+        argv,
+        stdin=connection.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        pass_fds=files,
+        env=env,
+        start_new_session=True,
+    )
+
+
 class ChildRuntime(Runtime[ConfigT]):
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
         super().__init__(config, sandbox)
         self._supervisor: SupervisorClient | None = None
-        self._child: subprocess.Popen[bytes] | None = None
-        self._ended = asyncio.Event()
+        self._child: Child | None = None
+        self._ending: asyncio.Task[bytes] | None = None
 
     async def stop(self) -> None:
         supervisor, self._supervisor = self._supervisor, None
         if supervisor:
             await supervisor.close()
-        if self._child:
-            try:
-                async with asyncio.timeout(_STOP_TIMEOUT):
-                    await self._ended.wait()
-            except TimeoutError:
-                self._child.kill()
-                await self._ended.wait()
-            with self._child:  # closes its pipe, and collects its exit status
-                pass
+        await self._end_child()
 
     async def kill_all(self) -> bool:
         return await self._connected().kill_all()
@@ -51,21 +90,17 @@ class ChildRuntime(Runtime[ConfigT]):
     async def expose(self, port: int) -> str:
         return network.loopback_url(port) if self.sandbox.network == "open" else await self._connected().expose(port)
 
-    def _launch(self, argv: Sequence[str], env: Mapping[str, str], files: Sequence[int] = ()) -> None:
-        """Start the program that makes the sandbox. The supervisor's socket is its standard input."""
+    def _connect(self) -> socket.socket:
+        """Return the supervisor's end of a new socket, to be closed once `_child` has been given it."""
         own_end, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._supervisor = SupervisorClient(own_end)
-        with its_end:
-            self._child = subprocess.Popen(
-                argv,
-                stdin=its_end.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=files,
-                env=env,
-                start_new_session=True,
-            )
-        when_ended(self._child, self._ended.set)
+        return its_end
+
+    async def _end_child(self) -> bytes:
+        if not self._child:
+            return b""
+        self._ending = self._ending or asyncio.create_task(self._child.end())
+        return await asyncio.shield(self._ending)
 
     async def _configure(self, name: str, user: int | None = None, folders: Sequence[str] = ()) -> None:
         """Give the supervisor the limits, and the user that commands run as and that owns `folders`."""
@@ -75,8 +110,7 @@ class ChildRuntime(Runtime[ConfigT]):
         try:
             await self._connected().configure(user, list(folders), memory, processes, cores, _seccomp_program())
         except SandboxError:
-            await self._ended.wait()
-            complaint = (await asyncio.to_thread(self._child.communicate))[1] if self._child else b""
+            complaint = await self._end_child()
             raise SandboxError(f"{name} did not start: {complaint.decode(errors='replace').strip()[-500:]}") from None
 
     def _connected(self) -> SupervisorClient:

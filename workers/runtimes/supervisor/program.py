@@ -43,9 +43,7 @@ class Supervisor:
     def serve(self) -> None:
         self.prctl(_SET_DUMPABLE, 0)
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # the first process gets only the signals that it handles
-        _signal.signal(_signal.SIGCHLD, lambda *_: None)
-        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        woken, _ = wake_on_child_exit()
         while True:
             timeout = None if self.next_check is None else max(0.0, self.next_check - time.monotonic())
             ready = select.select([0, woken], [], [], timeout)[0]
@@ -178,6 +176,14 @@ class Supervisor:
             send_signal(largest := max(used, key=used.__getitem__))
             del used[largest]
         self.next_check = time.monotonic() + min(0.25, max(0.01, (allowed - sum(used.values())) / _FASTEST_GROWTH))
+
+
+def wake_on_child_exit() -> tuple[int, int]:
+    """Return the two ends of a pipe that gets a byte whenever a child ends."""
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    return woken, wake
 
 
 def _load(file: int):  # type: ignore[no-untyped-def]
