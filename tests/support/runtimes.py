@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import psutil
 import pytest
 
 from envserver.workers.errors import ConfigError
@@ -63,3 +64,18 @@ async def eventually(condition, seconds=60):
         while not (value := await condition()):
             await asyncio.sleep(0.05)
     return value
+
+
+async def sleeper_and_supervisor(runtime):
+    """Starts a long command in a `sandbox`, and finds the sandbox's first process by it."""
+    argv = ["sleep", f"300.{int(runtime.label.serial, 16)}"]
+    process = await runtime.background(argv)
+
+    async def parent():
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if child.cmdline() == argv:
+                    return child.parent()
+        return None
+
+    return process, await eventually(parent)

@@ -6,6 +6,7 @@ None of it comes from inside a sandbox: an exit code or a message is only a reas
 import asyncio
 import contextlib
 import errno
+import functools
 import math
 import os
 import re
@@ -105,12 +106,19 @@ def memory_is_short() -> bool:
 def kills_for_memory() -> int:
     """Count the processes that the kernel has killed for memory in the worker's own control group."""
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            name = {"": f"{group}/memory.events.local", "memory": f"/memory{group}/memory.oom_control"}.get(controllers)
-            if name and (file := Path(f"/sys/fs/cgroup{name}")).exists():
-                return sum(map(int, re.findall(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)))
+        if file := _memory_events():
+            return sum(map(int, re.findall(rb"^oom_kill (\d+)", file.read_bytes(), re.MULTILINE)))
     return 0
+
+
+@functools.cache
+def _memory_events() -> Path | None:
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        name = {"": f"{group}/memory.events.local", "memory": f"/memory{group}/memory.oom_control"}.get(controllers)
+        if name and (file := Path(f"/sys/fs/cgroup{name}")).exists():
+            return file
+    return None
 
 
 def shortage_behind(error: BaseException | None) -> str | None:

@@ -8,22 +8,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
 import pytest
 
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.runtimes.base import Sandbox
-from envserver.workers.runtimes.bubblewrap import host
+from envserver.workers.runtimes.bubblewrap import host, launch
 from envserver.workers.runtimes.pool import RuntimePool
-from tests.support.runtimes import RuntimeCase, open_pool
+from tests.support.runtimes import RuntimeCase, open_pool, sleeper_and_supervisor
 
 CASE = RuntimeCase("sandbox")
 
 
-@pytest.fixture
-async def pool():
+@pytest.fixture(params=["forked", "made anew"])
+async def pool(request, monkeypatch):
+    if request.param != "forked":
+        monkeypatch.setattr(launch, "can_fork", lambda: False)
     async with open_pool(CASE) as pool:
         yield pool
 
@@ -82,6 +83,20 @@ async def test_commands_have_no_privileges_and_no_spare_descriptors(pool):
     assert (await runtime.run(["ls", "/proc/self/fd"])).stdout.split() == ["0", "1", "2", "3"]  # 3 is ls's own
 
 
+async def test_commands_ignore_no_signal_and_yield_to_the_supervisor(pool):
+    runtime = await pool.acquire(Sandbox())
+    ignored = int((await runtime.run(["grep", "SigIgn", "/proc/self/status"])).stdout.split()[1], 16)
+    assert not any(ignored >> number - 1 & 1 for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ))
+    assert (await runtime.run("nice; umask; ulimit -Hc")).stdout.split() == [str(min(19, os.nice(0) + 5)), "0022", "0"]
+
+
+async def test_a_program_is_looked_up_as_a_shell_would(pool):
+    runtime = await pool.acquire(Sandbox())
+    await runtime.run("mkdir -p a/tool b; echo '#!/bin/sh' | tee tool > b/tool; chmod +x b/tool")
+    for path, exit_code in {"a:b": 0, "a": 127, "a:": 126}.items():
+        assert (await runtime.run(["tool"], env={"PATH": path})).exit_code == exit_code, path
+
+
 async def test_the_limits_cannot_be_lifted_from_inside(pool):
     runtime = await pool.acquire(Sandbox(cpus=1))
     for attempt in (
@@ -133,8 +148,9 @@ async def test_a_time_out_kills_a_child_that_hides(pool):
     assert (await runtime.run(f"timeout 60 tail -s 0.05 --pid {pid} -f /dev/null")).exit_code == 0
 
 
-async def test_installed_programs_and_named_folders_are_mounted_read_only(monkeypatch):
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as named:
+@pytest.mark.parametrize("parent", [None, "/dev/shm"])
+async def test_installed_programs_and_named_folders_are_mounted_read_only(monkeypatch, parent):
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory(dir=parent) as named:
         monkeypatch.setenv("XDG_CACHE_HOME", cache)
         Path(named).chmod(0o777)
         async with open_pool(CASE, read_only=[named]) as pool:
@@ -154,11 +170,9 @@ async def test_an_open_network_is_the_hosts(pool):
 
 
 async def test_a_sandbox_killed_from_outside_is_a_fault(pool):
-    before = set(psutil.Process().children())
     runtime = await pool.acquire(Sandbox())
-    process = await runtime.background("sleep 300")
-    (bwrap,) = set(psutil.Process().children()) - before
-    bwrap.children()[0].send_signal(signal.SIGKILL)
+    process, supervisor = await sleeper_and_supervisor(runtime)
+    supervisor.kill()
     with pytest.raises(SandboxError):
         await process.wait()
     with pytest.raises(SandboxError):
@@ -167,7 +181,9 @@ async def test_a_sandbox_killed_from_outside_is_a_fault(pool):
 
 if os.geteuid() == 0:  # anyone else has just run the other half
 
-    async def test_the_confinement_holds_for_an_ordinary_user(pool):
+    async def test_the_confinement_holds_for_an_ordinary_user():
+        if problem := host.problem():
+            pytest.skip(problem)
         here = Path(__file__).parent
         with tempfile.TemporaryDirectory() as home:
             Path(home).chmod(0o777)
@@ -176,7 +192,7 @@ if os.geteuid() == 0:  # anyone else has just run the other half
             for needed in (sys.base_prefix, sys.prefix, str(here.parents[2])):
                 view += ["--dir", needed, "--ro-bind", needed, needed]
             user = ["setpriv", "--reuid=65533", "--regid=65533", "--clear-groups"]
-            files = [str(here / f"test_{name}.py") for name in ("confinement", "bubblewrap")]
+            files = [str(here / f"test_{name}.py") for name in ("confinement", "bubblewrap", "bubblewrap_forks")]
             chosen = "(sandbox] or sandbox- or bubblewrap) and not without_linux"
             tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
             env = {"PATH": "/usr/bin:/bin", "HOME": home, "TMPDIR": home}

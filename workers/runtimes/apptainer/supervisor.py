@@ -10,7 +10,7 @@ import sys
 
 from envserver.workers.runtimes.supervisor import linux
 from envserver.workers.runtimes.supervisor.linux import BIND, NO_DEVICES, NO_SETUID, RECURSIVE, REMOUNT, mount
-from envserver.workers.runtimes.supervisor.program import Supervisor
+from envserver.workers.runtimes.supervisor.program import Supervisor, prctl
 
 # Where Apptainer mounts the host's folders. All three are out of reach once the root has changed.
 IMAGE, ORIGIN, LAYER = "/.envserver-image", "/.envserver-origin", "/.envserver-layer"
@@ -29,12 +29,8 @@ class ApptainerSupervisor(Supervisor):
         self.variables = {name: value for name, value in os.environb.items() if not name.startswith(_APPTAINERS_OWN)}
         if self.variables.get(b"LANG", b"C") == b"C":
             self.variables[b"LANG"] = b"C.UTF-8"
-
-    def confine(self) -> None:
-        """Also give up the capabilities that could mount a folder, make one writable, or trace the supervisor."""
-        self.prctl(_NO_NEW_PRIVILEGES, 1)
-        linux.keep_capabilities(_KEPT, linux.bounding_set())
-        super().confine()
+        # Commands also give up the capabilities that could mount a folder, make one writable, or trace the supervisor.
+        self.steps += [prctl(_NO_NEW_PRIVILEGES, 1), (linux.keep_capabilities, (_KEPT, linux.bounding_set()))]
 
 
 def _change_root(shared: str, workdir: str) -> None:

@@ -23,7 +23,7 @@ NEW_ROOT = "/.new"
 _MOUNTS, _CGROUP, _HOSTNAME, _IPC, _USERS, _PIDS, _NETWORK = (1 << bit for bit in (17, 25, 26, 27, 28, 29, 30))
 _PLAIN = NO_SETUID | NO_DEVICES
 _SEAL = linux.REMOUNT | BIND | READ_ONLY | _PLAIN
-_KERNEL_SETTINGS = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus")
+_KERNEL_SETTINGS = ("proc/sys", "proc/sysrq-trigger", "proc/irq", "proc/bus")
 _SET_INTERFACE_FLAGS, _LOOPBACK_UP = 0x8914, struct.pack("16sH22x", b"lo", 1)
 _LARGEST_REQUEST = 1 << 16
 
@@ -36,10 +36,12 @@ class ForkServer:
     """
 
     def __init__(self) -> None:
+        if os.getpid() != 1:
+            raise SystemExit("a template must be the first process of its own namespace")
         self.worker = _socket.socket(fileno=0)
         self.own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
         self.root, self.etc = _survey("/"), _survey("/etc/")
-        self.kernel_settings = [path for path in _KERNEL_SETTINGS if os.access(path, os.W_OK)]
+        self.kernel_settings = [path for path in _KERNEL_SETTINGS if os.access(path, os.F_OK)]
         self.bounding_set = linux.bounding_set()
         self.woken, self.highest_file = wake_on_child_exit()
         self.lifelines: dict[int, int] = {}  # by process id
@@ -135,8 +137,8 @@ class ForkServer:
         _rebuild(self.root)
         linux.mount("proc", "proc", "proc", _PLAIN | NO_PROGRAMS)
         for path in self.kernel_settings:
-            linux.mount(f".{path}", f".{path}", "", BIND)
-            linux.mount("", f".{path}", "", _SEAL | NO_PROGRAMS)
+            linux.mount(path, path, "", BIND)
+            linux.mount("", path, "", _SEAL | NO_PROGRAMS)
         linux.mount("devpts", "dev/pts", "devpts", NO_SETUID | NO_PROGRAMS, "newinstance,ptmxmode=0666,mode=620")
         linux.mount("tmpfs", "dev/shm", "tmpfs", _PLAIN, f"mode=1777,size={sizes[1]}")
         linux.mount("tmpfs", "etc", "tmpfs", _PLAIN, "mode=755")

@@ -40,7 +40,7 @@ class Plan:
     def files(self) -> dict[str, bytes]:
         uid, gid = (self.user, self.user) if self.user else (os.getuid(), os.getgid())
         return {
-            "/etc/passwd": f"sandbox:x:{uid}:{gid}::{layout.HOME}:/bin/bash\n".encode(),
+            "/etc/passwd": f"sandbox:x:{uid}:{gid}::{layout.HOME}:{layout.SHELL}\n".encode(),
             "/etc/group": f"sandbox:x:{gid}:\n".encode(),
             **({} if self.open_network else {"/etc/hosts": b"127.0.0.1 localhost sandbox\n"}),
         }
@@ -48,13 +48,14 @@ class Plan:
 
 async def launch(plan: Plan, connection: socket.socket) -> Child:
     """Start a sandbox whose supervisor serves `connection`."""
-    if not can_fork():
+    # A fork's own /dev/shm would cover a folder that is mounted there.
+    if not can_fork() or any(folder.parts[1:2] == ("dev",) for folder in (shared_root(), *plan.read_only)):
         shared_root().mkdir(parents=True, exist_ok=True)
         with _bwrap(plan, host.command(), plan.files(), program) as (argv, files):
             return Program(argv, {}, connection, files)
     while True:
         try:
-            return _Fork(_template_for(plan).fork(plan, connection))
+            return _Fork(template := _template_for(plan), template.fork(plan, connection))
         except BlockingIOError:
             await asyncio.sleep(0.005)
 
@@ -72,14 +73,14 @@ def can_fork() -> bool:
             works = bool(own_end.recv(program.REPLY.size))
         complaint = b"" if works else lifeline.recv(500)
     template.requests.close()
-    complaint += template.process.communicate()[1]
+    reason = (complaint + template.process.communicate()[1]).decode(errors="replace").strip()
     if not works:
-        log.info("sandboxes cannot be forked here, so they start more slowly", reason=complaint.decode().strip()[-500:])
+        log.info("sandboxes cannot be forked here, so they start more slowly", reason=reason[-500:])
     return works
 
 
 class _Template:
-    """A running `fork_server`. Once `requests` is closed, it ends with its last sandbox."""
+    """A running `fork_server`."""
 
     def __init__(self, plan: Plan) -> None:
         shared_root().mkdir(parents=True, exist_ok=True)
@@ -88,6 +89,7 @@ class _Template:
         self.requests.setblocking(False)
         with its_end, _bwrap(plan, command, {}, program, linux, fork_server) as (argv, files):
             self.process = start_program(argv, {}, its_end, files)
+        self._said = b""
 
     def fork(self, plan: Plan, connection: socket.socket) -> socket.socket:
         """Ask for a sandbox, and return its lifeline."""
@@ -101,10 +103,28 @@ class _Template:
             on_failure.pop_all()
         return lifeline
 
+    def complaint(self) -> bytes:
+        """Return what bubblewrap has said, which is nothing unless the template failed."""
+        assert self.process.stderr
+        with contextlib.suppress(ValueError, OSError):  # it has been retired
+            os.set_blocking(self.process.stderr.fileno(), False)
+            self._said += self.process.stderr.read() or b""
+        return self._said
+
+    def retire(self) -> None:
+        """Take no more requests. The template ends with its last sandbox."""
+
+        def collect() -> None:
+            with self.process:
+                self.process.wait()
+
+        self.requests.close()
+        threading.Thread(target=collect, daemon=True).start()
+
 
 class _Fork(Child):
-    def __init__(self, lifeline: socket.socket) -> None:
-        self._lifeline = lifeline
+    def __init__(self, template: _Template, lifeline: socket.socket) -> None:
+        self._template, self._lifeline = template, lifeline
         self._lifeline.setblocking(False)
 
     async def end(self) -> bytes:
@@ -113,27 +133,23 @@ class _Fork(Child):
         while more := await asyncio.get_running_loop().sock_recv(self._lifeline, 1 << 12):
             complaint += more
         self._lifeline.close()
-        return complaint
+        return complaint or self._template.complaint()
 
 
 def _template_for(plan: Plan) -> _Template:
     """Return a running template with the mounts that `plan` needs."""
     top = str(Path(*Path(plan.workdir).parts[:2]))
-    # A template dies with the thread that started it, and goes on showing a file that the host has since replaced.
-    key = (threading.get_native_id(), top, plan.open_network, layout.identities(plan.open_network, plan.read_only))
+    # A template dies with the thread that started it. It goes on showing a file that the host has since replaced,
+    # and whatever the host has since mounted would be writable in it.
+    key = (threading.get_native_id(), top, plan.open_network, layout.fingerprint(plan.open_network, plan.read_only))
     with _lock:
         if (template := _templates.pop(key, None)) and template.process.poll() is not None:
-            _retire(template)
+            template.retire()
             template = None
         _templates[key] = template or _Template(Plan(top, open_network=plan.open_network, read_only=plan.read_only))
         if len(_templates) > _MOST_TEMPLATES:
-            _retire(_templates.pop(next(iter(_templates))))
+            _templates.pop(next(iter(_templates))).retire()
         return _templates[key]
-
-
-def _retire(template: _Template) -> None:
-    template.requests.close()
-    threading.Thread(target=template.process.communicate, daemon=True).start()
 
 
 @contextlib.contextmanager

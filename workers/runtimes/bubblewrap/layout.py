@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import site
 import sys
 import tempfile
@@ -10,13 +11,14 @@ from pathlib import Path
 
 from envserver.workers.cache import shared_root
 
-HOME = "/var/home"
+HOME, SHELL = "/var/home", "/bin/bash"
 SUPERVISOR = "/etc/init.pyc"
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "protocols", "services")
 _NETWORK_SETTINGS = ("resolv.conf", "hosts")
 _LARGEST_SHM = 64 << 20
+_ESCAPE = re.compile(rb"\\([0-7]{3})")  # how the kernel lists a space in a path
 
 
 @functools.cache
@@ -36,14 +38,21 @@ def sizes(disk: int) -> tuple[int, int]:
     return disk - shm, shm
 
 
-def identities(open_network: bool, read_only: tuple[Path, ...]) -> tuple[tuple[str, int, int], ...]:
-    """Return the path, device and inode of each of the host's files and folders that a sandbox would mount now."""
-    found = []
-    for path in (*map(str, mounted(read_only)), *_settings(open_network)):
+def fingerprint(open_network: bool, read_only: tuple[Path, ...]) -> tuple[object, ...]:
+    """Return a value that changes when the host replaces a path that a sandbox mounts, or mounts something below it."""
+    paths = (*map(str, mounted(read_only)), *_settings(open_network))
+    below = tuple(os.fsencode(f"{path}/") for path in paths)
+    points = (line.split(b" ")[1] for line in Path("/proc/self/mounts").read_bytes().splitlines())
+    found: list[object] = [point for point in points if _ESCAPE.sub(_unescaped, point).startswith(below)]
+    for path in paths:
         with contextlib.suppress(OSError):
             status = os.stat(path)  # noqa: PTH116
             found.append((path, status.st_dev, status.st_ino))
     return tuple(found)
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 8)])
 
 
 def arguments(

@@ -83,8 +83,8 @@ class BubblewrapRuntime(ChildRuntime[BubblewrapConfig]):
         self, argv: Sequence[str], stdin: bytes, env: Mapping[str, str], cwd: str, output_limit: int
     ) -> Process:
         path = f"{BASE_PYTHON.parent}:{_SYSTEM_PATH}"
-        variables = {"PATH": path, "HOME": layout.HOME, "USER": "sandbox", "LANG": "C.UTF-8", **env}
-        return await self._connected().spawn(argv, stdin, variables, cwd, output_limit)
+        variables = {"PATH": path, "HOME": layout.HOME, "USER": "sandbox", "SHELL": layout.SHELL, "LANG": "C.UTF-8"}
+        return await self._connected().spawn(argv, stdin, {**variables, **env}, cwd, output_limit)
 
     async def snapshot(self) -> Snapshot:
         """Pack the files into a temporary file that has no name, and so cannot outlive the worker."""

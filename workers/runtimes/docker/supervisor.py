@@ -19,29 +19,28 @@ class ContainerSupervisor(Supervisor):
         """Look up the image's user (a name or a number, with or without `:group`), and prepare its folders."""
         name, _, group = user.partition(":")
         account = _entry("/etc/passwd", name or "0") or [name, "", name or "0", "0"]
-        self.uid = int(account[2])
-        self.gid = int((_entry("/etc/group", group) or ["", "", group or account[3]])[2])
-        self.groups = [int(row[2]) for row in _table("/etc/group") if not group and account[0] in row[3].split(",")]
+        uid = int(account[2])
+        gid = int((_entry("/etc/group", group) or ["", "", group or account[3]])[2])
+        groups = [int(row[2]) for row in _table("/etc/group") if not group and account[0] in row[3].split(",")]
+        self.steps += [(_be_killed_first, ()), (os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
         os.makedirs(workdir, exist_ok=True)  # noqa: PTH103
         if not os.listdir(workdir):  # noqa: PTH208
-            os.chown(workdir, self.uid, self.gid)
+            os.chown(workdir, uid, gid)
         # The shared folder may lie under one that only root can enter, such as /root.
-        while self.uid and (shared := shared.rpartition("/")[0]) and os.access(shared, os.W_OK):
+        while uid and (shared := shared.rpartition("/")[0]) and os.access(shared, os.W_OK):
             os.chmod(shared, os.stat(shared).st_mode | 0o111)  # noqa: PTH101, PTH116
         if not os.stat("/etc/hosts").st_size:  # noqa: PTH116
             with open("/etc/hosts", "wb") as file:  # noqa: PTH123
                 file.write(b"127.0.0.1 localhost sandbox\n::1 localhost\n")
         os.setresgid(0, 0, _NOBODY)  # not even root may now lower this process's resource limits
 
-    def confine(self) -> None:
-        with open("/proc/self/oom_score_adj", "wb") as file:  # noqa: PTH123
-            file.write(b"1000")  # when memory runs out, the kernel takes commands before this process
-        os.setgroups(self.groups)
-        os.setgid(self.gid)
-        os.setuid(self.uid)
-
     def limit_memory(self) -> None:
         self.next_check = None
+
+
+def _be_killed_first() -> None:
+    """Have the kernel take this command before the supervisor, when memory runs out."""
+    os.write(os.open("/proc/self/oom_score_adj", os.O_WRONLY), b"1000")  # `exec` closes it
 
 
 def _table(path: str) -> list[list[str]]:

@@ -49,6 +49,8 @@ class SupervisorClient:
                 command.pipes = pipes = Pipes(command, stdin, self._pipes.discard)
                 self._pipes.add(pipes)
                 try:
+                    for end in pipes.child_ends:
+                        os.fchmod(end, 0o666)  # so that another user can open /dev/stderr
                     command.number, command.reply = await self.link.send(program.SPAWN, [file, *pipes.child_ends])
                 finally:
                     pipes.handed_over()
@@ -159,7 +161,11 @@ def _request(argv: Sequence[str], env: Mapping[str, str], cwd: str) -> bytes:
 
 @contextlib.contextmanager
 def memory_file(data: bytes) -> Iterator[int]:
-    with os.fdopen(os.memfd_create("envserver"), "wb") as file:
-        file.write(data)
-        file.seek(0)
-        yield file.fileno()
+    file = os.memfd_create("envserver")
+    try:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(file, data[written:], written)
+        yield file
+    finally:
+        os.close(file)

@@ -17,6 +17,12 @@ import time
 
 from envserver.workers.runtimes.process_tree import ProcessTable, kill_descendants, kill_tree, send_signal
 
+TYPE_CHECKING = False  # importing `typing` would slow the start of every sandbox
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Step = tuple[Callable[..., object], tuple[object, ...]]
+
 # A request is (operation, its number, a command's number) and a reply is (the request's number, a value).
 REQUEST, REPLY = struct.Struct("iii"), struct.Struct("ii")
 CONFIGURE, SPAWN, KILL, KILL_ALL, SOCKET = range(5)
@@ -26,23 +32,34 @@ _SET_DUMPABLE, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SECCOMP_FILTER = 4, 22, 36, 
 _FASTEST_GROWTH = 8 << 30  # bytes a second; memory is checked sooner the nearer it is to the limit
 _BYTES_PER_FILE = 1024  # what the kernel spends on even an empty one
 _PROCESSES = ProcessTable(".")  # the supervisor works in /proc
+_libc = ctypes.PyDLL(None)
+_fork, _prctl = _libc.fork, _libc.prctl  # `os.fork` would also repair the child's threads and locks, which it lacks
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.worker = _socket.socket(fileno=0)
-        self.libc = ctypes.CDLL(None)
+        # The calls that turn a fork into a confined command. They are prepared here, because a fork has to copy
+        # each page of memory that it touches, and that is most of the cost of a command.
+        self.steps: list[Step] = [
+            (os.setsid, ()),
+            prctl(_SET_CHILD_SUBREAPER, 1),  # whatever it starts stays its descendant, so `kill` finds it
+            (os.nice, (5,)),  # so that the supervisor still runs when the commands are busy
+        ]
         self.numbers: dict[int, int] = {}  # of the running commands, by process id
         self.leaders: dict[int, int] = {}  # the process id of every command, by number
-        self.next_check: float | None = None
+        self.next_check: float | None = None  # of the memory, while there are processes
+        self.safe_until = 0.0  # when the memory could reach its limit, at the soonest
         self.variables: dict[bytes, bytes] = {}  # which every command gets
         # Opened now, and /proc by relative paths, because a command can take away all access to "/".
         self.disks = [os.open(path, os.O_RDONLY) for path in ("/", "/dev/shm")]
         os.chdir("/proc")
 
     def serve(self) -> None:
-        self.prctl(_SET_DUMPABLE, 0)
-        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # the first process gets only the signals that it handles
+        _take([prctl(_SET_DUMPABLE, 0)])
+        # The first process gets only the signals that it handles, and a command would inherit an ignored one.
+        for signal in (_signal.SIGINT, _signal.SIGPIPE, _signal.SIGXFSZ):
+            _signal.signal(signal, _signal.SIG_DFL)
         woken, _ = wake_on_child_exit()
         while True:
             timeout = None if self.next_check is None else max(0.0, self.next_check - time.monotonic())
@@ -85,68 +102,36 @@ class Supervisor:
     def configure(
         self, user: int | None, folders: list[str], memory: int, processes: int, cores: list[int], seccomp: bytes
     ) -> None:
-        self.user, self.memory, self.processes, self.cores, self.seccomp = user, memory, processes, cores, seccomp
+        self.memory, self.safe_until = memory, _safe_until(memory)
+        os.umask(0o022)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        self.steps.append((os.sched_setaffinity, (0, cores)))
         if user:
             for folder in folders:
                 os.chown(folder, user, user)
+            os.setgroups([])
+            self.steps += [(os.setgid, (user,)), (os.setuid, (user,))]
+        most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        most = processes if most == resource.RLIM_INFINITY else min(most, processes)
+        self.steps.append((resource.setrlimit, (resource.RLIMIT_NPROC, (most, most))))
+        self.filter = ctypes.c_char_p(seccomp)  # kept, since the header holds only its address
+        header = struct.pack("Q", len(seccomp) // 8) + bytes(self.filter)
+        self.steps.append(prctl(_SET_SECCOMP, _SECCOMP_FILTER, header))
 
     def spawn(self, number: int, files: list[int]) -> None:
-        try:
-            pid = os.fork()
-        except OSError:
+        argv, env, cwd = _load(files[0])
+        env = self.variables | env
+        folders = env.get(b"PATH", b"").split(b":")
+        paths = [argv[0]] if b"/" in argv[0] else [(top or b".") + b"/" + argv[0] for top in folders]
+        steps: list[Step] = [(os.dup2, (files[1], 0)), (os.dup2, (files[2], 1)), (os.dup2, (files[3], 2))]
+        steps += [(os.closerange, (3, max(files) + 1)), *self.steps, (os.chdir, (cwd,))]
+        if (pid := _fork()) == 0:
+            _become_command(steps, paths, argv, env)
+        elif pid < 0:
             self.reply(number, FAILED)
-            return
-        if pid == 0:
-            self.become_command(files)
-        self.numbers[pid], self.leaders[number] = number, pid
-        self.next_check = self.next_check or time.monotonic() + 0.01
-
-    def become_command(self, files: list[int]) -> None:
-        code = 126
-        try:
-            argv, env, cwd = _load(files[0])
-            env = self.variables | env
-            for target, file in enumerate(files[1:]):
-                os.fchmod(file, 0o666)  # so that another user can open /dev/stderr
-                os.dup2(file, target)
-            os.closerange(3, max(files) + 1)
-            self.detach()
-            self.confine()
-            os.chdir(cwd)
-            folders = [b""] if b"/" in argv[0] else env[b"PATH"].split(b":")
-            paths = [os.path.join(folder, argv[0]) for folder in folders]  # noqa: PTH118
-            code = 126 if (found := next(filter(os.path.isfile, paths), None)) else 127
-            os.execve(found or paths[0], argv, env)
-        except Exception as error:
-            os.write(2, f"{error}\n".encode(errors="replace"))
-        finally:
-            os._exit(code)
-
-    def detach(self) -> None:
-        os.setsid()
-        self.prctl(_SET_CHILD_SUBREAPER, 1)  # whatever it starts stays its descendant, so `kill` finds it
-        for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
-            _signal.signal(ignored, _signal.SIG_DFL)
-        os.nice(5)  # so that the supervisor still runs when the commands are busy
-
-    def confine(self) -> None:
-        os.umask(0o022)
-        os.sched_setaffinity(0, self.cores)
-        if self.user:
-            os.setgroups([])
-            os.setgid(self.user)
-            os.setuid(self.user)
-        most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
-        most = self.processes if most == resource.RLIM_INFINITY else min(most, self.processes)
-        resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        steps = ctypes.create_string_buffer(self.seccomp)
-        header = ctypes.create_string_buffer(struct.pack("HP", len(self.seccomp) // 8, ctypes.addressof(steps)))
-        self.prctl(_SET_SECCOMP, _SECCOMP_FILTER, ctypes.addressof(header))
-
-    def prctl(self, option: int, value: int, address: int = 0) -> None:
-        if self.libc.prctl(option, *map(ctypes.c_ulong, (value, address, 0, 0))):
-            raise OSError(f"prctl {option} failed")
+        else:
+            self.numbers[pid], self.leaders[number] = number, pid
+            self.next_check = self.next_check or max(self.safe_until, time.monotonic() + 0.01)
 
     def reap(self) -> None:
         try:
@@ -175,7 +160,36 @@ class Supervisor:
         while used and sum(used.values()) > allowed:
             send_signal(largest := max(used, key=used.__getitem__))
             del used[largest]
-        self.next_check = time.monotonic() + min(0.25, max(0.01, (allowed - sum(used.values())) / _FASTEST_GROWTH))
+        self.next_check = self.safe_until = _safe_until(allowed - sum(used.values()))
+
+
+def _safe_until(room: int) -> float:
+    return time.monotonic() + min(0.25, max(0.01, room / _FASTEST_GROWTH))
+
+
+def prctl(option: int, value: int, data: bytes | None = None) -> "Step":
+    return _prctl, (option, ctypes.c_ulong(value), data, None, None)  # None is a zero of full width
+
+
+def _take(steps: "list[Step]") -> None:
+    for call, arguments in steps:
+        if call(*arguments) == -1 and call is _prctl:  # the others raise
+            raise OSError(f"prctl {arguments[0]} failed")
+
+
+def _become_command(steps: "list[Step]", paths: list[bytes], argv: list[bytes], env: dict[bytes, bytes]) -> None:
+    code = 126
+    try:
+        _take(steps)
+        for path in paths:
+            if os.access(path, os.F_OK) and not os.access(path + b"/", os.F_OK):  # `isfile` is slower in a fork
+                os.execve(path, argv, env)
+        code = 127
+        os.execve(paths[0], argv, env)
+    except Exception as error:
+        os.write(2, f"{error}\n".encode(errors="replace"))
+    finally:
+        os._exit(code)
 
 
 def wake_on_child_exit() -> tuple[int, int]:
