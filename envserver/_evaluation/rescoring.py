@@ -7,7 +7,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -22,21 +21,13 @@ from envserver.workers.running.lifecycle import Job, run_job
 from envserver.workers.running.services import Services
 
 _SHOWN = 10
-
-
-class _Request(msgspec.Struct):
-    task: dict[str, Any] | None = None
+_TOKEN_METRICS = ("forks", "drifts", "diverged")
+"""They describe the saved tokens, so a replay's values do not replace them."""
 
 
 class _Member(msgspec.Struct, frozen=True):
     task: str
     group_id: str
-
-
-class _Recorded(msgspec.Struct):
-    """What `serve --record` saves beside an output."""
-
-    request: _Request | None = None
 
 
 @dataclass
@@ -93,11 +84,10 @@ class Rescorer:
         with path.open("rb") as lines:
             for line in filter(bytes.strip, lines):
                 try:
-                    output, request = from_line(line), msgspec.json.decode(line, type=_Recorded).request
+                    output = from_line(line)
                 except ValueError:
                     self.changes.damaged += 1
                 else:
-                    output.inline_task = request.task if request else output.inline_task
                     yield output
 
     def _groups(self, path: Path) -> Iterator[list[RolloutOutput]]:
@@ -151,8 +141,8 @@ def _with_scores(saved: RolloutOutput, replayed: RolloutOutput, code: str) -> Ro
     for turn in replayed.trajectory:
         credits[_identity(turn, replayed)].append(turn.credit)
     turns = [replace(turn, credit=(credits[_identity(turn, saved)] or [0.0]).pop(0)) for turn in saved.trajectory]
-    kept = {name: value for name, value in saved.metrics.items() if name in ("forks", "drifts", "diverged")}
-    scored = {name: value for name, value in replayed.metrics.items() if name not in ("forks", "drifts", "diverged")}
+    kept = {name: value for name, value in saved.metrics.items() if name in _TOKEN_METRICS}
+    scored = {name: value for name, value in replayed.metrics.items() if name not in _TOKEN_METRICS}
     output = replace(saved, trajectory=turns, metrics=kept | scored, errors=[], floored=replayed.floored, code=code)
     output.branches = [replace(branch, reward=None) for branch in saved.branches]
     if replayed.error:

@@ -2,8 +2,9 @@ import itertools
 
 import pytest
 
-from envserver import load_rollouts
+from envserver import Client, load_rollouts
 from tests.support.engine import Say, StandIn
+from tests.support.server import Serve
 
 TASKSET = """
 from envserver import Judge, Sandbox, Task, Taskset, TasksetConfig, group_reward, reward
@@ -75,3 +76,19 @@ def test_unchanged_code_gives_the_same_run_and_changed_code_shows_what_changed(c
     assert {(output.reward, output.error.type) for output in load_rollouts(tmp_path / "other")} == {
         (None, "ReplayDiverged")
     }
+
+
+def test_a_recorded_inline_task_is_scored_on_its_own_answer(cli, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"question": "How many?", "answer": "3"}')
+    taskset = ("--taskset", "gsm8k", "--taskset.data", str(tmp_path / "rows.jsonl"))
+    with (
+        StandIn(lambda body: "#### 4") as engine,
+        Serve(*taskset, "--inference-url", engine.url, "--record", tmp_path / "run") as server,
+    ):
+        with Client(server.address) as client:
+            [loaded] = client.rollouts([0])
+            list(client.rollouts([inline := {"prompt": loaded.prompt[0]["content"], "answer": "4"}]))
+        server.process.terminate()
+        assert server.wait() == 0
+    cli.output("rescore", "run", *taskset, "-o", "again")
+    assert [(one.reward, one.inline_task) for one in load_rollouts(tmp_path / "again")] == [(0, None), (1, inline)]
