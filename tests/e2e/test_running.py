@@ -34,7 +34,7 @@ def server(folder):
             return Say(tool_calls=[("look", {"place": place})])
         while place == "model" and (folder / "hold").exists():
             await asyncio.sleep(0.05)
-        return "done"
+        return Say("done", reasoning="I have looked.")
 
     flags = ("--taskset", hanging.__file__, "--worker.concurrency", 4)
     with StandIn(script) as engine, Serve(*flags, "--inference-url", engine.url, cwd=folder) as server:
@@ -63,7 +63,7 @@ def test_ps_tells_four_hung_rollouts_apart_and_follows_one(server, client, folde
 
     with ps(server, next(row["id"] for row in rows if row["example_id"] == 3), "--follow") as following:
         said = "".join(iter(following.stdout.readline, "-- in score, with 2 turns, waiting for reward slow\n"))
-        assert said.endswith("tool:\n  saw \\x1b[2Jreward\nassistant:\n  done\n")
+        assert said.endswith("tool:\n  saw \\x1b[2Jreward\nassistant:\n  I have looked.\n  done\n")
         (folder / "hold").unlink()
         assert following.stdout.read().endswith("-- it is no longer running\n")
     assert [output.reward for output in outputs.result()] == [2.0] * 4

@@ -108,7 +108,8 @@ def _message_text(message: Message) -> str:
     if isinstance(content, list):
         parts = (part.get("text", f"[{part.get('type')}]") if isinstance(part, dict) else part for part in content)
         content = "\n".join(map(str, parts))
-    lines = [*str(message.get("reasoning") or "").splitlines(), *str(content).splitlines()]
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+    lines = [*str(reasoning).splitlines(), *str(content).splitlines()]
     lines += [f"calls {msgspec.json.encode(call['function']).decode()}" for call in message.get("tool_calls") or ()]
     indented = ("  " + " " * (len(line) - len(line.lstrip())) + one_line(line) for line in lines)
     return "\n".join([one_line(f"{message.get('role')}:"), *indented])
