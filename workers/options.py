@@ -12,7 +12,7 @@ from envserver.workers.errors import ConfigError
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of an error message about a misspelt name."""
+    """Suggest the known name that is closest to a misspelt one, or else list them all, for an error message."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f"did you mean {close[0]!r}?"
@@ -20,7 +20,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def describe(error: ValidationError, section: str = "") -> str:
-    """Pydantic's report on one line, with each field named as its flag is."""
+    """Put pydantic's report on one line, with each field named as its flag is."""
     problems = []
     for problem in error.errors():
         path = ".".join(str(part) for part in (section, *problem["loc"]) if part != "").replace("_", "-")

@@ -24,7 +24,7 @@ def installed(kind: Kind) -> dict[str, EntryPoint]:
 
 
 def find(kind: Kind, name: str, base: type[T]) -> type[T]:
-    """`name` is an entry point, `module`, `module:Class`, `file.py` or `file.py:Class`."""
+    """Import a plugin's class. `name` is an entry point, `module`, `module:Class`, `file.py` or `file.py:Class`."""
     known = installed(kind)
     where, _, class_name = (known[name].value if name in known else name).partition(":")
     try:

@@ -109,7 +109,7 @@ async def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def longest_stuck() -> float:
-    """Seconds for which an interrupted thread has gone on, in native code. Only a new process is rid of it."""
+    """Return the most seconds that an interrupted thread has stayed in native code. Only a restart can end one."""
     for thread in [thread for thread in _abandoned if not thread.is_alive()]:
         del _abandoned[thread]
     return time.monotonic() - min(_abandoned.values()) if _abandoned else 0.0

@@ -14,7 +14,7 @@ from pathlib import Path
 from deploy.checks.node import Node
 from deploy.checks.report import ROOT, check, run
 from envserver import Client, ConfigError, Sandbox
-from envserver._checks.runtime import OUTPUT_LIMIT, RULES, hold_to
+from envserver._checks.runtime import OUTPUT_LIMIT, RULES, try_rule
 from envserver.workers.errors import SandboxError
 from envserver.workers.retries import RetryPolicy
 from envserver.workers.runtimes.pool import RuntimePool
@@ -84,7 +84,7 @@ async def check_conformance(pods: Pods) -> None:
     async with pods.pool(output_limit=OUTPUT_LIMIT) as pool:
         names = list(RULES)
         for first in range(0, len(names), 4):
-            await asyncio.gather(*(hold_to(name, pool) for name in names[first : first + 4]))
+            await asyncio.gather(*(try_rule(name, pool) for name in names[first : first + 4]))
     check(True, f"all {len(names)} rules of the conformance suite hold")
 
 

@@ -38,7 +38,9 @@ class _Row(Struct):
         return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
 
 
-class Rescoring:
+class LogprobCheck:
+    """Compares the logprobs that a run saved with those that the engine gives for the same tokens."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self.metadata = read_metadata(folder)
         self._rows = islice(read_rows(folder, _Row), None if limit < 0 else limit)

@@ -38,7 +38,7 @@ class Breach(Exception):
     """Raised when a runtime breaks a rule. The traceback leads to the step that showed it."""
 
 
-async def hold_to(name: str, pool: RuntimePool) -> None:
+async def try_rule(name: str, pool: RuntimePool) -> None:
     """Try one rule in a new sandbox."""
     async with _sandbox(pool) as runtime:
         await RULES[name](runtime, pool)

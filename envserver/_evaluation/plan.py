@@ -32,8 +32,8 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Rollouts `first` to `first + n - 1` of each of these examples."""
+class Missing:
+    """Rollouts that have yet to run: `first` to `first + n - 1` of each of these examples."""
 
     examples: Sequence[int]
     n: int
@@ -63,12 +63,12 @@ def choose_examples(size: int, count: int, seed: int | None, left_out: Collectio
     return [example for example in chosen if example not in bad] if bad else chosen
 
 
-def remaining(examples: Sequence[int], n: int, done: Iterable[ResultRow]) -> list[Batch]:
+def remaining(examples: Sequence[int], n: int, done: Iterable[ResultRow]) -> list[Missing]:
     groups: dict[int, str] = {}
     indices: defaultdict[int, set[str]] = defaultdict(set)
     for row in done:
         groups[row.example_id] = row.group_id
         indices[row.example_id].add(row.rollout_id.rpartition("-")[2])
-    gaps = (Batch([e for e in groups if str(index) not in indices[e]], 1, index, groups) for index in range(n))
-    untouched = Batch([example for example in examples if example not in groups], n)
-    return [batch for batch in (*gaps, untouched) if batch.examples]
+    gaps = (Missing([e for e in groups if str(index) not in indices[e]], 1, index, groups) for index in range(n))
+    untouched = Missing([example for example in examples if example not in groups], n)
+    return [missing for missing in (*gaps, untouched) if missing.examples]

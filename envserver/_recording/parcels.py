@@ -12,7 +12,7 @@ LENGTH = struct.Struct("<Q")
 
 
 class Order(Struct):
-    """The first message to a recorder."""
+    """The first message to a recorder: where to save, and how much."""
 
     folder: str
     share: float
@@ -31,6 +31,8 @@ class Ending(Struct, array_like=True, gc=False):
 
 
 class Parcel(Struct):
+    """The requests that have ended since the last parcel."""
+
     endings: list[Ending] = []
     dropped: dict[str, int] = {}
     """The rollouts that the broker has dropped since its last parcel, by cause."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, field_validator
 
 from envserver import Player, Rollout, State, Task, Taskset, TasksetConfig, Toolset, metric, reward, stop
-from envserver.tasksets._tool_use.metric_funnel import (
+from envserver.tasksets._games.metric_funnel import (
     RATES,
     SOURCES,
     STEPS,

@@ -11,7 +11,7 @@ from envserver import DataConfig, Rollout, Row, Task, tasks_from_rows
 from envserver.tasksets._published import nemo_host, responses
 from envserver.tasksets._published.child import Child
 from envserver.tasksets._published.nemo_worlds import SteppedWorld, VerifiedWorld
-from envserver.tasksets._published.remote import RemoteConfig
+from envserver.tasksets._published.remote import HttpServerConfig
 from envserver.tasksets._published.steps import Stepped, StepsConfig, World
 from envserver.tasksets._shared.on_demand import OnDemand
 
@@ -36,7 +36,7 @@ class NemoTask(Task):
             raise ValueError(f"{_REQUEST} is not a Responses API request ({error!r})") from None
 
 
-class NemoConfig(RemoteConfig, StepsConfig, DataConfig):
+class NemoConfig(HttpServerConfig, StepsConfig, DataConfig):
     server: str | None = None
     """A resources server for each worker to start: one of NeMo Gym's by name, or a folder with an app.py."""
     venv: Path | None = None

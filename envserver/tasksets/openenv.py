@@ -11,8 +11,8 @@ import aiohttp
 from pydantic import Field, PositiveFloat, model_validator
 
 from envserver import Rollout, Runtime, Sandbox, TasksetError, ToolServerError
-from envserver.tasksets._published.openenv_session import Disconnected, Line, Session
-from envserver.tasksets._published.remote import RemoteConfig, check_health, reaching
+from envserver.tasksets._published.openenv_session import Disconnected, Session, WaitingLine
+from envserver.tasksets._published.remote import HttpServerConfig, check_health, reaching
 from envserver.tasksets._published.steps import (
     Crash,
     Message,
@@ -38,7 +38,7 @@ _BRIEFING = (
 )
 
 
-class OpenEnvConfig(RemoteConfig, SeededConfig):
+class OpenEnvConfig(HttpServerConfig, SeededConfig):
     command: str | None = None
     """A shell command that starts a server on $PORT, in each rollout's own sandbox."""
     image: str | None = None
@@ -65,7 +65,9 @@ class OpenEnvWorld(World):
     _session: Session | None = None
     _runtime: Runtime | None = None
 
-    def __init__(self, config: OpenEnvConfig, task: SeededTask, rollout: Rollout, line: Line, schema: Any) -> None:
+    def __init__(
+        self, config: OpenEnvConfig, task: SeededTask, rollout: Rollout, line: WaitingLine, schema: Any
+    ) -> None:
         super().__init__(config)
         self._task = task
         self._rollout = rollout
@@ -195,7 +197,7 @@ class OpenEnv(Stepped[SeededTask, OpenEnvConfig]):
 
     def __init__(self, config: OpenEnvConfig) -> None:
         super().__init__(config)
-        self._line = Line(config.session_wait)
+        self._line = WaitingLine(config.session_wait)
         self._schema = config.read_at_start("/schema") if config.url else None
         if not config.url:
             runtime = "docker" if config.image else self.runtime

@@ -1,4 +1,4 @@
-"""The operator's settings for what surrounds the policy: tools and the user."""
+"""The operator's settings for a taskset's tools and simulated user."""
 
 from typing import Literal, Self
 
@@ -10,7 +10,9 @@ from envserver.workers.options import Options
 Placement = Literal["beside", "shared", "runtime"]
 
 
-class Placing(Options):
+class PlacementConfig(Options):
+    """Where a toolset or a user runs."""
+
     placement: Placement | None = None
     """Where it runs: beside (the harness), shared (by a worker's rollouts) or runtime (a sandbox of its own)."""
     runtime: Choice | None = None
@@ -31,10 +33,10 @@ class Placing(Options):
         return self
 
 
-class ToolsConfig(Placing):
+class ToolsConfig(PlacementConfig):
     max_output: PositiveInt = 20_000
     """Characters of one result that the model reads: half from the start, half from the end."""
 
 
-class UserConfig(Placing, SideModel):
+class UserConfig(PlacementConfig, SideModel):
     pass

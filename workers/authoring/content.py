@@ -26,7 +26,7 @@ class Image:
     media_type: str = "image/png"
 
     def part(self) -> dict[str, Any]:
-        """As a part of a message's `content`, for a task's prompt."""
+        """Return the image as a part of a message's `content`, for a task's prompt."""
         url = f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
 
@@ -40,13 +40,15 @@ class Improvise:
 
 
 class Result(msgspec.Struct):
+    """What a tool or a user returned, as text and images."""
+
     parts: list[str | Image]
     is_error: bool = False
     improvise: Improvise | None = None
 
     @classmethod
     def of(cls, value: Any) -> Self:
-        """A list is the parts of one message."""
+        """Convert what a user returned. A list is taken as the parts of one message."""
         if isinstance(value, Improvise):
             return cls([], improvise=value)
         values = value if isinstance(value, list | tuple) else [value]
@@ -77,7 +79,7 @@ class Result(msgspec.Struct):
         return [{"type": "text", "text": part} if isinstance(part, str) else part.part() for part in self.parts]
 
     def capped(self, characters: int) -> "Result":
-        """Its text as one part, then its images."""
+        """Return a copy with the middle of its text cut out to fit `characters`, and its images after the text."""
         text, images = self.text, self.images
         if (excess := len(text) - characters) > 0:
             head = characters // 2

@@ -1,4 +1,4 @@
-"""The authoring API for what answers the policy: tools, and the base that they share with users."""
+"""`Toolset`, and the base class that it shares with `User`."""
 
 from typing import Any, ClassVar, Generic
 
@@ -12,7 +12,7 @@ ConfigT = TypeVar("ConfigT", default=Any)
 
 
 class Hosted(Generic[ConfigT]):
-    """Code that the operator may run in any of several places. Its methods are plain or async."""
+    """A toolset or a user, which may run in the worker or in a sandbox. Its methods are plain or async."""
 
     placement: ClassVar[Placement] = "beside"
     """Where it runs, unless the operator says otherwise."""
@@ -21,7 +21,7 @@ class Hosted(Generic[ConfigT]):
     timeout: ClassVar[float | None] = 300
     """Seconds for one call, unless the operator says otherwise."""
     gives_credit: ClassVar[bool] = False
-    """Take its `rollout.credit` from a runtime of its own too, where the model's code could forge it."""
+    """Allow `rollout.credit` in a runtime of its own. Off by default, since the model's code could call it there."""
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config

@@ -96,7 +96,7 @@ class _CheckedTasks(list[T]):
 
 
 def _refuse_many(bad: list[str], rows: int, allowed: int) -> None:
-    """Many bad rows mean a wrong column or grader, rather than a few slips."""
+    """Raise ConfigError if too many rows are bad, which means a wrong column or grader rather than a few slips."""
     if len(bad) > allowed:
         raise ConfigError(bad[0] + (f" ({len(bad)} of {rows} rows are bad)" if len(bad) > 1 else ""))
 

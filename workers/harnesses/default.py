@@ -1,4 +1,4 @@
-"""The fast path: no subprocess, and no second HTTP hop."""
+"""The default harness, which runs in the worker, and so needs no subprocess and no proxy."""
 
 import asyncio
 from typing import Any

@@ -25,7 +25,7 @@ class ProxyAccess:
 
 
 class Resources(Protocol):
-    """What an episode is the face of. `running/resources.py` has the one implementation."""
+    """The parts of a running rollout that an `Episode` passes its calls to. `running/resources.py` implements it."""
 
     task: Task
     rollout: Rollout

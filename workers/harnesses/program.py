@@ -63,6 +63,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start a program."""
+
     command: Command
     stdin: str = ""
     env: dict[str, str] = field(default_factory=dict)
@@ -84,7 +86,7 @@ class ProgramHarness(Harness[ConfigT]):
         return False
 
     async def collect(self, assignment: Assignment, episode: Episode) -> None:
-        """Runs after a clean exit."""
+        """Read what the program left, once it has exited with status 0."""
 
     async def run(self, episode: Episode) -> None:
         with episode.clock_stopped():

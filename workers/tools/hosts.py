@@ -22,7 +22,7 @@ Closer = Callable[[], Awaitable[object]]
 
 
 class Visit(NamedTuple):
-    """One rollout, as a host sees it. What is registered runs when the rollout ends, latest first."""
+    """What a host is given for one rollout. The callbacks that it registers run at the end, latest first."""
 
     task: Task
     rollout: Rollout
@@ -32,6 +32,8 @@ class Visit(NamedTuple):
 
 
 class Host(ABC):
+    """Runs one toolset or user for all of a worker's rollouts: in the worker, in a sandbox, or behind a URL."""
+
     name: str
     tools: list[Tool]
     """Known once it has started."""

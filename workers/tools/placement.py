@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from envserver.workers.authoring.config import Placing, ToolsConfig
+from envserver.workers.authoring.config import PlacementConfig, ToolsConfig
 from envserver.workers.authoring.taskset import Taskset
 from envserver.workers.authoring.toolset import Hosted, Toolset
 from envserver.workers.authoring.user import User
@@ -34,12 +34,12 @@ class Hosts:
             (LocalHost(cls, harness_config, cls.timeout, shared=False), ToolsConfig()) for cls in harness_toolsets
         ]
         self.tools += self._place_toolsets()
-        user, placing = taskset.user, taskset.config.user
+        user, settings = taskset.user, taskset.config.user
         if user is not None and not (isinstance(user, type) and issubclass(user, User)):
             raise ConfigError("`user` must be a User class, as in `user = MyUser`")
         if user and list(inspect.signature(user.respond).parameters)[1:] != ["rollout"]:
             raise ConfigError(f"{user.__name__}.respond must take (self, rollout); the task goes to setup_task")
-        self.user = self._place("user", user, placing) if user or placing.url else None
+        self.user = self._place("user", user, settings) if user or settings.url else None
 
     @property
     def _all(self) -> list[Host]:
@@ -76,20 +76,20 @@ class Hosts:
         settings = dict.fromkeys(known, ToolsConfig()) | settings
         return [(self._place(name, known.get(name), config), config) for name, config in settings.items()]
 
-    def _place(self, name: str, cls: type[Hosted] | None, placing: Placing) -> Host:
-        timeout = placing.timeout or (cls or Hosted).timeout
-        if placing.url or cls is None:
+    def _place(self, name: str, cls: type[Hosted] | None, settings: PlacementConfig) -> Host:
+        timeout = settings.timeout or (cls or Hosted).timeout
+        if settings.url or cls is None:
             from envserver.workers.tools.remote import RemoteHost
 
-            return RemoteHost(name, placing, timeout)
-        placement = placing.placement or ("runtime" if placing.runtime else cls.placement)
+            return RemoteHost(name, settings, timeout)
+        placement = settings.placement or ("runtime" if settings.runtime else cls.placement)
         if placement == "runtime":
             from envserver.workers.tools.sandboxed import SandboxedHost
 
-            return SandboxedHost(cls, self._taskset, placing.runtime or self._runtime, self._retries, timeout)
+            return SandboxedHost(cls, self._taskset, settings.runtime or self._runtime, self._retries, timeout)
         if placement not in ("beside", "shared"):
             raise ConfigError(f"{cls.__name__}.placement is {placement!r}; choose from: beside, shared, runtime")
-        if placing.runtime:
+        if settings.runtime:
             raise ConfigError(f"{name} has a runtime set, which the placement {placement!r} does not use")
         return LocalHost(cls, self._taskset.config, timeout, shared=placement == "shared")
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from yarl import URL
 
-from envserver.workers.authoring.config import Placing
+from envserver.workers.authoring.config import PlacementConfig
 from envserver.workers.authoring.content import Image, Result
 from envserver.workers.errors import ConfigError, ToolServerError
 from envserver.workers.plugins import missing_extra
@@ -30,13 +30,13 @@ _CONNECT_TIMEOUT = 60.0
 
 
 class RemoteHost(Host):
-    def __init__(self, name: str, placing: Placing, timeout: float | None) -> None:
+    def __init__(self, name: str, settings: PlacementConfig, timeout: float | None) -> None:
         self.name = name
         self.timeout = timeout
-        self._url = str(placing.url)
-        token = os.environ.get(placing.token_var or "", "").strip()
-        if placing.token_var and not token:
-            raise ConfigError(f"{placing.token_var}, the token for {name}, is not set on this worker")
+        self._url = str(settings.url)
+        token = os.environ.get(settings.token_var or "", "").strip()
+        if settings.token_var and not token:
+            raise ConfigError(f"{settings.token_var}, the token for {name}, is not set on this worker")
         self._http = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {token}"} if token else None,
             timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT),

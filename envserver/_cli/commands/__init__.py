@@ -19,7 +19,7 @@ COMMANDS = {
     "export": ("export", "Write a saved run's chosen rollouts as chat data, for supervised training."),
     "rescore": ("rescore", "Score a saved run again with today's reward code, and print what changed."),
     "check": ("check", "Tell whether an inference server is fit to train on, and compare a saved run's logprobs."),
-    "check-runtime": ("check_runtime", "Hold a runtime to the rules that all must keep, in real sandboxes."),
+    "check-runtime": ("check_runtime", "Run the conformance suite on a runtime, in real sandboxes."),
     "validate": ("validate", "Check, with no model, that gold answers score full marks and empty ones do not."),
     "status": ("status", "Show what a running server is doing, and what holds it back."),
     "ps": ("ps", "List the running rollouts and what each waits for, or show one's conversation so far."),

@@ -2,14 +2,14 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from typing import Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat
 
 from envserver._broker.config import Folder, ServeConfig
 from envserver._checks.endpoint import Finding, examine
-from envserver._checks.logprobs import Rescoring
+from envserver._checks.logprobs import LogprobCheck
 from envserver._cli.commands import Command
+from envserver._cli.commands.serverless import ServerlessSettings
 from envserver._cli.terminal import table
 from envserver._embedded import DEFAULT_MODEL, embedded_model
 from envserver._evaluation.saved_run import run_folder
@@ -21,18 +21,13 @@ from envserver.workers.inference.paths import Needs
 _OFFERED = ("inference_url", "model", "inference")
 
 
-class CheckSettings(ServeConfig):
+class CheckSettings(ServerlessSettings):
     run: Folder | None = None
     """A folder from `envserver eval --output`, whose sampled tokens are scored again."""
     num_rollouts: int = Field(100, ge=-1)
     """How many of the run's rollouts to score; -1 is all of them."""
     tolerance: PositiveFloat = 0.1
     """The largest mean gap allowed in a branch, between its saved logprobs and the engine's."""
-
-    @model_validator(mode="after")
-    def _can_work(self) -> Self:
-        """Replaces the server's own check: no taskset is needed."""
-        return self
 
 
 def _run(settings: CheckSettings) -> int:
@@ -46,7 +41,7 @@ def _run(settings: CheckSettings) -> int:
 async def _check(settings: CheckSettings) -> list[Finding]:
     url, model, saved = settings.inference_url, settings.model, None
     if settings.run:
-        saved = Rescoring(run_folder(settings.run), settings.num_rollouts)
+        saved = LogprobCheck(run_folder(settings.run), settings.num_rollouts)
         model = model or saved.metadata.model
         if not url and saved.metadata.settings.get("inference_url"):
             raise ConfigError("this run was not made on the embedded model: name its server with --inference-url")

@@ -45,7 +45,7 @@ async def _try_rules(names: list[str], pool: RuntimePool, timeout: float) -> int
         for name in names:
             try:
                 async with asyncio.timeout(timeout):
-                    await suite.hold_to(name, pool)
+                    await suite.try_rule(name, pool)
             except Exception as error:
                 print(f"FAIL  {name}\n{_explained(error)}", flush=True)
             else:

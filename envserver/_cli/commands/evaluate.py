@@ -11,8 +11,8 @@ from envserver._cli.commands import Command
 from envserver._cli.commands.eval_settings import EMBEDDED_MAX_TOKENS, WITHHELD, EvalSettings, why_unused
 from envserver._cli.eval_tables import sample_table, summary_table
 from envserver._cli.progress import progress
+from envserver._evaluation.output_folder import OutputFolder
 from envserver._evaluation.plan import Plan, choose_examples
-from envserver._evaluation.recorder import Recorder
 from envserver._evaluation.run import Evaluation
 from envserver._evaluation.saved_run import METADATA, read_metadata
 from envserver.protocol.client import AsyncClient
@@ -62,20 +62,20 @@ async def _start_server(settings: EvalSettings, stack: AsyncExitStack) -> str:
     return (await stack.enter_async_context(Server(config, is_for_training=False))).address
 
 
-async def _evaluate(settings: EvalSettings, recorder: Recorder | None) -> int:
+async def _evaluate(settings: EvalSettings, output_folder: OutputFolder | None) -> int:
     if this := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.cancel)
     async with AsyncExitStack() as stack:
         address = settings.server or await _start_server(settings, stack)
         client = await stack.enter_async_context(AsyncClient(address, key=settings.key))
-        await _evaluate_on(client, settings, recorder)
+        await _evaluate_on(client, settings, output_folder)
         return 0
 
 
-async def _evaluate_on(client: AsyncClient, settings: EvalSettings, recorder: Recorder | None) -> None:
+async def _evaluate_on(client: AsyncClient, settings: EvalSettings, output_folder: OutputFolder | None) -> None:
     info = await client.info()
     plan = _plan(settings, info)
-    evaluation = Evaluation(plan, client, info, recorder)
+    evaluation = Evaluation(plan, client, info, output_folder)
     await evaluation.begin(settings.to_record())
     log.info(
         "evaluating", taskset=plan.taskset, tasks=len(plan.examples), done=evaluation.tally.rollouts, total=plan.total
@@ -106,9 +106,11 @@ def _run(settings: EvalSettings) -> int:
     settings = _with_saved_client(settings)
     with ExitStack() as closing:
         folder, defaults = settings.output, EvalSettings.parse({}).to_record()
-        recorder = Recorder(folder, settings.resume, settings.to_record(), defaults, closing) if folder else None
+        output_folder = (
+            OutputFolder(folder, settings.resume, settings.to_record(), defaults, closing) if folder else None
+        )
         try:
-            return uvloop.run(_evaluate(settings, recorder))
+            return uvloop.run(_evaluate(settings, output_folder))
         except asyncio.CancelledError:
             return 128 + signal.SIGTERM
 

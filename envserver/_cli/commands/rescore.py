@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import msgspec
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
-from envserver._broker.config import Folder, ServeConfig
+from envserver._broker.config import Folder
 from envserver._cli.commands import Command
 from envserver._cli.commands.one_taskset import one_taskset
+from envserver._cli.commands.serverless import SERVER_ONLY, ServerlessSettings
 from envserver._cli.terminal import clipped, one_line, table
 from envserver._evaluation.saved_run import read_metadata, read_rows, run_folder
 from envserver._recording.growing_run import GrowingRun
-from envserver.workers.config import RolloutConfig, TasksetChoice
+from envserver.workers.config import TasksetChoice
 from envserver.workers.errors import ConfigError
 
 if TYPE_CHECKING:
     from envserver._evaluation.rescoring import Changes
 
 
-class RescoreSettings(ServeConfig):
+class RescoreSettings(ServerlessSettings):
     run: Folder | None = None
     """A saved or recorded run. It is not changed."""
     output: Folder | None = None
@@ -35,11 +36,6 @@ class RescoreSettings(ServeConfig):
     """Rollouts replayed at once, or groups if the taskset has group rewards."""
     inference_url: str | None = None
     """An OpenAI-style base URL, ending in /v1, at which to ask a judge anew. Without it, its saved answers stand."""
-
-    @model_validator(mode="after")
-    def _can_work(self) -> Self:
-        """Replaces the server's own check: no server is started."""
-        return self
 
 
 class _Named(msgspec.Struct):
@@ -106,5 +102,5 @@ COMMAND = Command(
     _run,
     argument="run",
     short={"o": "output"},
-    withheld=ServeConfig.model_fields.keys() - RolloutConfig.model_fields.keys() - {"taskset"},
+    withheld=SERVER_ONLY,
 )

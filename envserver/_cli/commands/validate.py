@@ -9,17 +9,17 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import structlog
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 
-from envserver._broker.config import ServeConfig
 from envserver._cli.commands import Command
 from envserver._cli.commands.one_taskset import one_taskset
+from envserver._cli.commands.serverless import SERVER_ONLY, ServerlessSettings
 from envserver._cli.terminal import clipped, one_line
 from envserver.workers import logs
-from envserver.workers.config import RolloutConfig, TasksetChoice
+from envserver.workers.config import TasksetChoice
 from envserver.workers.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _LOG_INTERVAL = 30.0
 _FAILED, _NO_GOLD = 1, 2
 
 
-class ValidateSettings(ServeConfig):
+class ValidateSettings(ServerlessSettings):
     taskset: TasksetChoice | None = None
     """What to check: an installed name (see `envserver list`), a module or a .py file."""
     num_tasks: int = Field(-1, ge=-1)
@@ -48,11 +48,6 @@ class ValidateSettings(ServeConfig):
     """Exit with status 1 if a shortcut scores full marks, or is not scored."""
     inference_url: str | None = None
     """An OpenAI-style base URL, ending in /v1, for a taskset's judge or improvised user."""
-
-    @model_validator(mode="after")
-    def _can_work(self) -> Self:
-        """Replaces the server's own check: no server is started."""
-        return self
 
 
 class _Report:
@@ -180,5 +175,5 @@ COMMAND = Command(
     _run,
     argument="taskset",
     short={"n": "num_tasks"},
-    withheld=ServeConfig.model_fields.keys() - RolloutConfig.model_fields.keys() - {"taskset"},
+    withheld=SERVER_ONLY,
 )

@@ -1,1 +1,1 @@
-"""The `verifiers` taskset and harness, which load without that library, and what serves a package for 0.1.x."""
+"""The `verifiers` taskset and harness. They load without that library, and choose `v0_1` or `v0_4`."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from envserver._verifiers.current import play as current
-from envserver._verifiers.current.host.start import SERIES
+from envserver._verifiers.v0_4 import play as v0_4
+from envserver._verifiers.v0_4.host.start import SERIES
 from envserver.tasksets._shared.on_demand import OnDemand
 from envserver.workers.authoring.decorators import group_reward, metric, reward
 from envserver.workers.authoring.rollout import Rollout
@@ -20,7 +20,7 @@ from envserver.workers.plugins import missing_extra
 from envserver.workers.runtimes.base import Sandbox
 
 if TYPE_CHECKING:
-    from envserver._verifiers.environments.play import Play
+    from envserver._verifiers.v0_1.play import Play
 
 VERSION = "0.1.14"
 """Exactly this one, because two of its private methods are replaced."""
@@ -53,23 +53,21 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
 
     def __init__(self, config: VerifiersConfig) -> None:
         super().__init__(config)
-        self._current = self._load_current() if config.venv or _is_current() else None
-        if not self._current:
-            from envserver._verifiers.environments.package import Package
+        self._v0_4 = self._load_v0_4() if config.venv or _has_v0_4() else None
+        if not self._v0_4:
+            from envserver._verifiers.v0_1.package import Package
 
-            self._package = Package(config.env, config.args)
+            self._v0_1 = Package(config.env, config.args)
         # A rubric scores either whole groups or single rollouts, so the other kind's methods are switched off.
-        scores_groups = not self._current and self._package.scores_groups
+        scores_groups = not self._v0_4 and self._v0_1.scores_groups
         for unused in ("reward", "reward_functions") if scores_groups else ("group_reward",):
             setattr(self, unused, None)
 
-    def _load_current(self) -> current.Package:
+    def _load_v0_4(self) -> v0_4.Package:
         config = self.config
         if config.split:
             raise ConfigError("--taskset.split is for 0.1; a 0.4 taskset takes --taskset.args '{\"taskset\": {...}}'")
-        package = current.Package(
-            config.venv, config.stall_timeout, env=config.env, args=config.args, limit=config.limit
-        )
+        package = v0_4.Package(config.venv, config.stall_timeout, env=config.env, args=config.args, limit=config.limit)
         facts = package.child.facts
         has_images = any(image for _, image in facts["tasks"])
         # These depend on the package. The policy's commands are isolated unless the operator names another runtime.
@@ -81,9 +79,9 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
         return package
 
     def load_tasks(self) -> Sequence[VerifiersTask]:
-        if not self._current:
-            return _Tasks(self._package.rows(self.config.split))
-        tasks, digest = self._current.child.facts["tasks"], self._current.child.facts["digest"]
+        if not self._v0_4:
+            return _Tasks(self._v0_1.rows(self.config.split))
+        tasks, digest = self._v0_4.child.facts["tasks"], self._v0_4.child.facts["digest"]
 
         def task(index: int) -> VerifiersTask:
             answer, image = tasks[index]
@@ -92,13 +90,13 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
         return OnDemand(len(tasks), task, digest)
 
     async def setup(self, task: VerifiersTask, rollout: Rollout) -> None:
-        if self._current:
+        if self._v0_4:
             given = task.model_dump(include={"prompt", "system_prompt", "answer", "info"}, exclude_defaults=True)
-            rollout.state = current.Play(self._current, task.index, given | task.row)
+            rollout.state = v0_4.Play(self._v0_4, task.index, given | task.row)
             return
-        from envserver._verifiers.environments.play import Play
+        from envserver._verifiers.v0_1.play import Play
 
-        rollout.state = Play(self._package, task.row)
+        rollout.state = Play(self._v0_1, task.row)
 
     async def finalize(self, task: VerifiersTask, rollout: Rollout[Play]) -> None:
         if not rollout.state.has_begun:
@@ -115,7 +113,7 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
 
     @group_reward
     async def group_reward(self, task: VerifiersTask, rollouts: list[Rollout[Play]]) -> list[Any]:
-        from envserver._verifiers.environments.play import score_together
+        from envserver._verifiers.v0_1.play import score_together
 
         return await score_together([rollout.state for rollout in rollouts])
 
@@ -134,8 +132,8 @@ class _Tasks(Sequence[VerifiersTask]):
         return VerifiersTask(answer=row.get("answer"), row=row)
 
 
-def _is_current() -> bool:
-    """Tell which of the two supported versions the worker's own Python has."""
+def _has_v0_4() -> bool:
+    """Tell whether the worker's own Python has 0.4 rather than 0.1. Raise ConfigError if it has neither."""
     try:
         installed = version("verifiers")
     except PackageNotFoundError:

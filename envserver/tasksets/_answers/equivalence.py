@@ -87,7 +87,7 @@ class GoldChecker:
 
 @functools.lru_cache(maxsize=16)
 def _plain_gold(gold: str) -> str:
-    """A gold answer may be a whole solution that boxes it."""
+    """Normalise a gold answer, which may be a whole solution that boxes it."""
     return latex.plain_notation(", ".join(dict.fromkeys(boxed(gold))) or gold)
 
 
@@ -173,7 +173,7 @@ def _same_value(gold: str, answer: str) -> bool:
 
 
 def _same_number(expected: Any, given: Any) -> bool:
-    """The library rounds to six decimal places, which makes all small numbers equal."""
+    """Compare two numbers exactly. The library rounds to six decimal places, which makes all small ones equal."""
     if expected == given or (expected.is_Rational and given.is_Rational) or not expected.is_finite:
         return bool(expected == given)
     difference = expected - given
@@ -195,7 +195,7 @@ def _number(parsed: Any) -> Any:
 
 
 def _tells_case(gold: str) -> bool:
-    """Letter case is forgiven, unless the answer uses both, as `R - r` does."""
+    """Whether letter case matters, which it does only if the gold answer uses both, as `R - r` does."""
     letters = set(re.findall("[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", gold)))
     return any(letter.swapcase() in letters for letter in letters)
 

@@ -163,7 +163,7 @@ def formula_in(answer: str) -> str:
 
 
 def plain_notation(answer: str) -> str:
-    """Without spacing, sizing and money signs, and with one spelling for each thing."""
+    """Remove spacing, sizing and money signs, and give each symbol one spelling."""
     return _rewrite(answer.translate(_SYMBOLS), _NOTATION).strip()
 
 
@@ -182,7 +182,7 @@ def without_unit(answer: str) -> str:
 
 
 def without_short_unit(answer: str, problem: str) -> str:
-    """`5 m` is 5 metres, unless the problem has a variable called m."""
+    """Drop a unit such as the `m` of `5 m`, unless the problem has a variable of that name."""
     if not (measurement := _MEASUREMENT.fullmatch(answer)):
         return answer
     prose = re.sub(rf"(?<=[\d\0]){_SHORT_UNIT}\b", "", without_formulas(problem))
@@ -198,7 +198,7 @@ def in_axis_order(answer: str) -> str:
 
 
 def exact_numbers(answer: str) -> str:
-    """With decimals and mixed numbers as fractions, so that nothing is rounded."""
+    """Write decimals and mixed numbers as fractions, so that nothing is rounded."""
     return _rewrite(answer, _NUMBERS)
 
 

@@ -35,7 +35,7 @@ _OUTCOMES = {
 
 @dataclass(frozen=True)
 class Testimony:
-    """What the witness saw."""
+    """What the pytest plugin in `witness.py` reported of one run of the tests."""
 
     saw_pytest: bool
     doubts: list[str]

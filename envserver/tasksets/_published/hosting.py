@@ -1,4 +1,4 @@
-"""The far side of `Child`: a process that loads another project's code once, and forks to run it.
+"""The program that `Child` starts: a process that loads another project's code once, and forks to run it.
 
 It may run on a Python that lacks envserver's dependencies, so it imports the standard library alone.
 """

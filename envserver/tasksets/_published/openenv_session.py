@@ -84,7 +84,7 @@ class Session:
             self._answers.put_nowait(None)
 
 
-class Line:
+class WaitingLine:
     """The rollouts of one worker that wait for a full server. Only the first keeps asking."""
 
     def __init__(self, timeout: float) -> None:

@@ -18,7 +18,7 @@ from envserver import ConfigError, TasksetConfig, ToolServerError
 _HEALTH_WAIT = 30.0
 
 
-class RemoteConfig(TasksetConfig):
+class HttpServerConfig(TasksetConfig):
     url: str | None = None
     """The base URL of a server that is already running."""
     token_var: str | None = None

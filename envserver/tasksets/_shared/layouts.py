@@ -86,7 +86,7 @@ def option_letter(options: dict[str, str], answer: str, is_index: bool) -> str |
     It is None if the answer is no option, and the answer itself if it is a number that leaves the option in doubt.
     """
     labels, texts = [label.upper() for label in options], [text.casefold() for text in options.values()]
-    if re.fullmatch(r"\d+\.0", answer) and answer not in texts:  # pandas writes a column of integers with a gap so
+    if re.fullmatch(r"\d+\.0", answer) and answer not in texts:  # pandas writes integers so if one is missing
         answer = answer.removesuffix(".0")
     if (label := answer.strip("().").upper()) in labels:
         return LETTERS[labels.index(label)]

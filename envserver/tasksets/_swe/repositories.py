@@ -212,7 +212,7 @@ def doubts_of_run(seen: Testimony, tests: int) -> list[str]:
 
 
 def test_names(row: Row, column: str) -> list[str]:
-    """A list, or one written as JSON or as Python."""
+    """Read a column of test names: a list, or one written as JSON or as Python."""
     names = row[column] or []
     if isinstance(names, str):
         try:
@@ -238,7 +238,7 @@ def changed_files(patch: str) -> list[str]:
 
 
 def files_after(patch: str) -> list[str]:
-    """Those of its files that are there once it is applied."""
+    """List the files that a patch changes and does not remove."""
     gone = {moved or deleted for moved, deleted in _REMOVED_FILE.findall(patch)}
     return [path for path in changed_files(patch) if path not in gone]
 
@@ -260,5 +260,5 @@ def _guarded(task: RepositoryTask) -> list[str]:
 
 
 def _spared(task: RepositoryTask) -> dict[str, str]:
-    """If the fix itself changes a conftest.py, so may the agent."""
+    """Name the files that the gold patch changes, for `_GUARDED`: the agent may change even a conftest.py there."""
     return {"SPARED": "\n".join(["", *changed_files(task.gold_patch), ""])}

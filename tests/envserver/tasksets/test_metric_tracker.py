@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from envserver import ConfigError
-from envserver.tasksets._tool_use.metric_funnel import RATES, SOURCES
+from envserver.tasksets._games.metric_funnel import RATES, SOURCES
 from envserver.tasksets.metric_tracker import FunnelConfig, MetricTracker
 from tests.support.engine import Say, StandIn
 from tests.support.rollouts import worker

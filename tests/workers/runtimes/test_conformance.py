@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from envserver._checks.runtime import OUTPUT_LIMIT, RULES, hold_to
+from envserver._checks.runtime import OUTPUT_LIMIT, RULES, try_rule
 from tests.docs.manual import example
 from tests.support.runtimes import every_runtime, open_pool
 
@@ -14,7 +14,7 @@ from tests.support.runtimes import every_runtime, open_pool
 @pytest.mark.parametrize("rule", RULES)
 async def test_rule(case, rule):
     async with open_pool(case, output_limit=OUTPUT_LIMIT) as pool:
-        await hold_to(rule, pool)
+        await try_rule(rule, pool)
 
 
 def test_the_command_passes_and_fails_the_rules_of_an_authors_runtime(tmp_path):

@@ -18,4 +18,4 @@ def main(parent: Parent) -> None:
     if not installed.startswith(SERIES):
         hint = "; give 0.1.14 a Python of its own with --tasksets.NAME.python" if installed.startswith("0.1.") else ""
         raise Refusal(f"verifiers is {installed} in --taskset.venv, and must be {SERIES}x{hint}")
-    importlib.import_module("envserver._verifiers.current.host.main").serve(parent)
+    importlib.import_module("envserver._verifiers.v0_4.host.main").serve(parent)

@@ -11,7 +11,7 @@ _LARGEST_FILE = 256 << 20
 
 
 class Sandboxes:
-    """One rollout's. Each starts when its name is first used."""
+    """Holds one rollout's sandboxes by name, and starts each on first use."""
 
     def __init__(self, rollout: Rollout, timeout: float) -> None:
         self._rollout = rollout

@@ -75,7 +75,7 @@ def _response(generation: Generation, model: str) -> Any:
 
 
 def _tokens(tokens: Tokens) -> Any:
-    """For reward functions that count them. The trainer's come from the session."""
+    """Convert a turn's tokens, for reward functions that count them. The trainer's come from the session."""
     prompt, sampled = memoryview(tokens.prompt_ids).cast("i"), memoryview(tokens.sampled_ids).cast("i")
     return vf.ResponseTokens.model_construct(
         prompt_ids=prompt.tolist(),

@@ -31,7 +31,7 @@ _FREE_TO_CHANGE = (
 """Options that may differ when a run is resumed. The model is compared as the server reports it."""
 
 
-class Recorder:
+class OutputFolder:
     """Saves a run. It checks the folder at once, so that a refusal is quick, and writes only from `begin` on."""
 
     def __init__(

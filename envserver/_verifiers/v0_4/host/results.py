@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from envserver._verifiers.current.host.link import Playing
+from envserver._verifiers.v0_4.host.link import Playing
 
 _FAULTS = {
     "SandboxError": "SandboxError",

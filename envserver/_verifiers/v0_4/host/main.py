@@ -20,8 +20,8 @@ from verifiers.v1.dialects.chat import ChatDialect
 from verifiers.v1.envs.single_agent import SingleAgentEnv
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
-from envserver._verifiers.current.host import chat, guards, model, results, runtime
-from envserver._verifiers.current.host.link import link
+from envserver._verifiers.v0_4.host import chat, guards, model, results, runtime
+from envserver._verifiers.v0_4.host.link import link
 from envserver.tasksets._published.hosting import Parent, Refusal, explain
 
 _ENDLESS_SIZE = 1000

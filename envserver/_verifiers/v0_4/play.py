@@ -9,8 +9,8 @@ from typing import Any
 
 import envserver
 from envserver import Episode, Rollout, TasksetError
-from envserver._verifiers.current.host import start
-from envserver._verifiers.current.sandboxes import Sandboxes
+from envserver._verifiers.v0_4.host import start
+from envserver._verifiers.v0_4.sandboxes import Sandboxes
 from envserver.tasksets._published.child import Child, Fork
 
 _POLICY = "policy"
@@ -30,7 +30,7 @@ class Package:
 
 
 class Play:
-    """It stands as `rollout.state`."""
+    """Plays one episode in a fork, and answers its requests. It is kept as `rollout.state`."""
 
     _episode: Episode
     _fork: Fork
@@ -49,7 +49,7 @@ class Play:
         self._last_heard = time.monotonic()
 
     async def run(self, episode: Episode) -> None:
-        """A limit cancels this, and not the environment, which must end in good order to be scored."""
+        """Play the episode. A limit cancels only this wait, since the environment must finish to be scored."""
         self._episode, self._sandboxes = episode, Sandboxes(episode.rollout, self._package.timeout)
         self._clock.enter_context(episode.clock_stopped())
         self._fork = await self._package.child.fork()

@@ -20,7 +20,7 @@ from verifiers.v1.harnesses.utils.core import BASH_TOOL, EDIT_TOOL
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 from verifiers.v1.runtimes import ProgramResult
 
-from envserver._verifiers.current.host.link import link
+from envserver._verifiers.v0_4.host.link import link
 
 HARNESSES = (null.NullHarness, bash.BashHarness)
 _GATE = "--tool-interception-url="

@@ -8,7 +8,7 @@ from verifiers.v1.clients.client import RelayReply, resolve_client
 from verifiers.v1.errors import ProviderError
 from verifiers.v1.interception import server
 
-from envserver._verifiers.current.host.link import link
+from envserver._verifiers.v0_4.host.link import link
 
 CONFIG = EvalClientConfig(base_url="envserver://worker", api_key_var="ENVSERVER_NEEDS_NO_KEY")
 _OPTIONS = ("stop", "tool_choice", "parallel_tool_calls", "response_format")

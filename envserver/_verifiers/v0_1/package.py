@@ -86,7 +86,7 @@ def _load(name: str, arguments: dict[str, Any]) -> Any:
 
 
 async def _call_reward(self: Any, func: Callable[..., Any], state: Any) -> float:
-    """In place of the method that scores an exception as 0."""
+    """Call a reward function, and raise its exception as a fault. It replaces their method, which scores that 0."""
     with Blame(ScoringError, getattr(func, "__name__", "a reward function")):
         return float(await maybe_call_with_named_args(func, **self.score_objects(state)))
 

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import pytest
 
 from envserver._evaluation.lines import to_line
+from envserver._evaluation.output_folder import OutputFolder
 from envserver._evaluation.plan import remaining
-from envserver._evaluation.recorder import Recorder
 from envserver._evaluation.saved_run import Metadata, read_metadata, read_rows
 from envserver.protocol.catalog import Endpoint, TasksetInfo
 from envserver.protocol.messages import ServerInfo
@@ -24,8 +24,8 @@ def begin(folder, closing, group_size=1, model="m", settings=None):
     metadata = Metadata(
         started="", taskset="t", model=model, expected_rollouts=6, settings=settings or {}, server=server
     )
-    recorder = Recorder(folder, True, metadata.settings, {}, closing)
-    return recorder, recorder.begin(metadata, group_size)
+    output_folder = OutputFolder(folder, True, metadata.settings, {}, closing)
+    return output_folder, output_folder.begin(metadata, group_size)
 
 
 def test_new_fields_flow_through_and_bytes_become_base64():
@@ -57,12 +57,12 @@ def test_a_run_cut_anywhere_resumes_to_each_row_once(tmp_path, group_size):
         for tail in (b"", line[:50], line[:-1]):
             (tmp_path / "results.jsonl").write_bytes(b"".join(lines[:whole]) + tail)
             with ExitStack() as closing:
-                recorder, done = begin(tmp_path, closing, group_size)
+                output_folder, done = begin(tmp_path, closing, group_size)
                 assert len(done) == (whole + (tail == line[:-1])) // group_size * group_size
                 for batch in remaining(range(3), 2, done):
                     for example in batch.examples:
                         for index in range(batch.n):
-                            recorder.write(batch.adopt(output(example, index)))
+                            output_folder.write(batch.adopt(output(example, index)))
             assert sorted(line for line, _ in read_rows(tmp_path, dict)) == lines
 
 

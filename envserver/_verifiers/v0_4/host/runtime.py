@@ -6,7 +6,7 @@ from typing import Any
 from verifiers.v1 import runtimes
 from verifiers.v1.errors import SandboxError
 
-from envserver._verifiers.current.host.link import link
+from envserver._verifiers.v0_4.host.link import link
 
 VENDORS = {"prime": "Prime", "modal": "Modal", "e2b": "E2B"}
 """The `type` of each runtime that is a paid service, and how its classes' names begin."""

@@ -8,8 +8,8 @@ from typing import Any
 import structlog
 import verifiers as vf
 
-from envserver._verifiers.environments.client import SessionClient
-from envserver._verifiers.environments.package import Package, has_own_score_rollout, scores_itself
+from envserver._verifiers.v0_1.client import SessionClient
+from envserver._verifiers.v0_1.package import Package, has_own_score_rollout, scores_itself
 from envserver.workers.authoring.rollout import Rollout
 from envserver.workers.errors import RolloutFault, SandboxError, TasksetError
 from envserver.workers.harnesses.episode import Episode
@@ -21,7 +21,7 @@ _CLEANUP_WAIT = 60.0
 
 
 class Play(Mapping[str, Any]):
-    """It stands as `rollout.state`, and reads as the environment's state, so that state columns work."""
+    """Plays one rollout. It is kept as `rollout.state`, and maps to the environment's state for state columns."""
 
     _env: Any
     _client: SessionClient
@@ -45,7 +45,7 @@ class Play(Mapping[str, Any]):
         return len(self._state)
 
     async def run(self, episode: Episode) -> None:
-        """A limit cancels this, and not the environment, which must end in good order to be scored."""
+        """Play the episode. A limit cancels only this wait, since the environment must finish to be scored."""
         task = episode.task
         # A task that came in a request has no row, so its own fields make one.
         fields = {"example_id": 0, "prompt": episode.messages, "answer": task.answer, "info": task.info}
@@ -92,7 +92,7 @@ class Play(Mapping[str, Any]):
             raise fault
 
     def _is_ending(self) -> bool:
-        """If so, cancelling it would cut its own clean-up short."""
+        """Tell whether the environment is already finishing, when a cancellation would cut its clean-up short."""
         return self._client.was_refused or bool(self._client.state and self._client.state.get("is_completed"))
 
     async def _interrupt(self) -> None:

@@ -12,7 +12,7 @@ from verifiers.v1.clients import eval as relay
 from verifiers.v1.configs.client import PRIME_INFERENCE_HOST
 from verifiers.v1.task import Task
 
-from envserver._verifiers.current.host.link import link
+from envserver._verifiers.v0_4.host.link import link
 from envserver.tasksets._published.hosting import Refusal
 
 _NOWHERE = "unset://no-base-url-was-given"
@@ -27,7 +27,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Clients:
-    """A judge's client, and a seat's own, go to the vendor unless they are given a URL."""
+    """Refuses a judge's or a seat's client that has no URL, since it would call the vendor."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._asked_for = {value for _, value in leaves(arguments) if isinstance(value, str)}
@@ -55,7 +55,7 @@ class Clients:
 
 
 def forbid_skipping() -> None:
-    """Given no runtime, `Task.score` leaves out the rewards that need one."""
+    """Make `Task.score` fail if a reward needs a runtime and has none. Theirs leaves that reward out."""
     score = Task.score
 
     async def score_all(self: Any, trace: Any, runtime: Any = None) -> None:

@@ -1,0 +1,1 @@
+"""Serves a package written for `verifiers` 0.1.x, inside the worker."""

@@ -1,1 +1,0 @@
-"""Helpers of the tool-use tasksets."""
