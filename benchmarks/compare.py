@@ -16,6 +16,7 @@ from benchmarks.lineup import (
     CONTENDERS,
     ENVSERVER,
     FLOOR,
+    LEAN_FLOOR,
     PROXY,
     PROXY_FLOOR,
     RELEASED,
@@ -26,12 +27,14 @@ from benchmarks.lineup import (
 from benchmarks.measuring import Load, alone, cpu_in_turns
 from benchmarks.workload import Workload
 
+_USUAL = (FLOOR, LEAN_FLOOR, PROXY_FLOOR, ENVSERVER, RELEASED, TOKENS, PROXY, ALIKE, VERIFIERS)
+
 
 @dataclass(frozen=True)
 class Trial:
     title: str
     load: Load
-    contenders: tuple[Contender, ...] = (FLOOR, PROXY_FLOOR, ENVSERVER, RELEASED, TOKENS, PROXY, ALIKE, VERIFIERS)
+    contenders: tuple[Contender, ...] = _USUAL
 
 
 TRIALS = {

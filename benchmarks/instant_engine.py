@@ -150,7 +150,8 @@ class _Server:
             self._meter.most_open = max(self._meter.most_open, self._open)
             await asyncio.sleep(self._delay)
             self._open -= 1
-        reply = _probe_reply() if "X-Envserver-Probe" in request.headers else reply_to(body)
+        is_chat_probe = "X-Envserver-Probe" in request.headers and request.path.startswith("/v1/")
+        reply = _probe_reply() if is_chat_probe else reply_to(body)
         self._meter.body_bytes += len(body) + len(reply)
         return web.Response(body=reply, content_type="application/json")
 

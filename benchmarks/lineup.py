@@ -113,6 +113,7 @@ def _envserver(
 
 FLOOR = Contender("floor", program("floor_broker"), program("floor_client"))
 PROXY_FLOOR = Contender("floor-proxy", lambda job: [*FLOOR.server(job), "proxy"], FLOOR.client)
+LEAN_FLOOR = Contender("floor-lean", lambda job: [*FLOOR.server(job), "lean"], FLOOR.client)
 ENVSERVER = _envserver("envserver")
 PLAIN = _envserver("envserver-plain", plain=True)
 RECORD = _envserver("envserver-record", record=True)
@@ -157,7 +158,5 @@ def _released(name: str, today: Contender) -> Contender:
 
 
 RELEASED = _released("released", ENVSERVER)
-CONTENDERS = {
-    contender.name: contender
-    for contender in (FLOOR, PROXY_FLOOR, ENVSERVER, RELEASED, PLAIN, RECORD, TOKENS, PROXY, ALIKE, HOSTED, VERIFIERS)
-}
+_OURS = (ENVSERVER, RELEASED, PLAIN, RECORD, TOKENS, PROXY, ALIKE, HOSTED)
+CONTENDERS = {contender.name: contender for contender in (FLOOR, LEAN_FLOOR, PROXY_FLOOR, *_OURS, VERIFIERS)}

@@ -4,6 +4,7 @@ import asyncio
 import struct
 import sys
 import tempfile
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 import msgspec
@@ -47,8 +48,31 @@ class Completion(msgspec.Struct):
 
 
 decode_request = msgspec.msgpack.Decoder(Request).decode
+Post = Callable[[bytes], Awaitable[bytes]]
 decode_completion = msgspec.json.Decoder(Completion).decode
 decode_ids = msgspec.json.Decoder(list[int]).decode
+
+
+def with_aiohttp(url: str) -> Post:
+    connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
+    http = aiohttp.ClientSession(connector=connector, headers=headers, read_bufsize=2**20)
+
+    async def post(body: bytes) -> bytes:
+        async with http.post(url, data=body) as response:
+            return await response.read()
+
+    return post
+
+
+def with_envservers_client(url: str) -> Post:
+    from envserver.workers.inference.connections import Connections
+
+    connections = Connections()
+
+    async def post(body: bytes) -> bytes:
+        return (await connections.request(url, body, {})).body
+
+    return post
 
 
 async def run_code(code: str) -> str:
@@ -66,14 +90,13 @@ async def use_tool(function: dict) -> str:
 class Rollout:
     """It trusts each prompt to extend the one before, so it decodes only the last one's ids."""
 
-    def __init__(self, http: aiohttp.ClientSession, url: str, request: Request) -> None:
-        self._http, self._url, self._request = http, url, request
+    def __init__(self, post: Post, request: Request) -> None:
+        self._post, self._request = post, request
         self._loss_mask, self._logprobs = bytearray(), bytearray()
 
     async def call(self, body: dict) -> dict:
         body = body | {"max_tokens": self._request.max_tokens, "logprobs": True, "return_token_ids": True}
-        async with self._http.post(self._url, data=msgspec.json.encode(body)) as response:
-            self._last = completion = decode_completion(await response.read())
+        self._last = completion = decode_completion(await self._post(msgspec.json.encode(body)))
         choice, read = completion.choices[0], completion.usage.prompt_tokens - len(self._loss_mask)
         sampled, reply = [entry.logprob for entry in choice.logprobs.content], choice.message
         self._loss_mask += bytes(read) + b"\1" * len(sampled)
@@ -122,20 +145,18 @@ class Proxy:
         return web.Response(body=msgspec.json.encode({"choices": [{"message": reply}]}))
 
 
-async def serve(job: Job, broker_address: str, has_proxy: bool) -> None:
+async def serve(job: Job, broker_address: str, options: list[str]) -> None:
     broker = zmq.Context().socket(zmq.DEALER)
     broker.hwm = 0
     broker.connect(broker_address)
-    connector, headers = aiohttp.TCPConnector(limit=0), {"Content-Type": "application/json"}
-    http = aiohttp.ClientSession(connector=connector, headers=headers, read_bufsize=2**20)
-    url = f"{job.inference_url}/chat/completions"
+    post = (with_envservers_client if "lean" in options else with_aiohttp)(f"{job.inference_url}/chat/completions")
     agent = in_process
-    if has_proxy:
+    if "proxy" in options:
         await (proxy := Proxy()).start()
         agent = proxy.converse
 
     async def answer(client: bytes, request: bytes) -> None:
-        rollout = Rollout(http, url, decode_request(request))
+        rollout = Rollout(post, decode_request(request))
         result = rollout.result(await agent(rollout, job.workload.turns > 1))
         broker.send(client, zmq.SNDMORE)
         broker.send(msgspec.msgpack.encode(result))
@@ -145,11 +166,11 @@ async def serve(job: Job, broker_address: str, has_proxy: bool) -> None:
         while broker.get(zmq.EVENTS) & zmq.POLLIN.value:
             tasks.create_task(answer(broker.recv(), broker.recv()))
 
-    async with http, asyncio.TaskGroup() as tasks:
+    async with asyncio.TaskGroup() as tasks:
         asyncio.get_running_loop().add_reader(broker.get(zmq.FD), receive)
         receive()
         await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(Job.from_argument(), sys.argv[2], "proxy" in sys.argv[3:]))
+    uvloop.run(serve(Job.from_argument(), sys.argv[2], sys.argv[3:]))

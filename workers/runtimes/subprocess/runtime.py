@@ -43,8 +43,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         self._root = f"{tempfile.gettempdir()}/{self.label}"
         self.workdir = f"{self._root}/work"
         self._has_folders = False
-        self._env = {name: os.environ[name] for name in (*_INHERITED, *config.pass_env) if name in os.environ}
-        self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
+        self._env: dict[str, str] = {}
         self._commands = 0
         self._bystanders: cleanup.Processes = frozenset()
         self._running: set[_Child] = set()
@@ -120,6 +119,8 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         if self._has_folders or self._stopped:
             return
         self._host_folder = tempfile.gettempdir()
+        self._env = {name: os.environ[name] for name in (*_INHERITED, *self.config.pass_env) if name in os.environ}
+        self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
         try:
             cleanup.remove_after_this_process(f"{self._host_folder}/{self.label.owner}")
             self._bystanders = cleanup.bystanders()
