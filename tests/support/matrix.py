@@ -1,4 +1,4 @@
-"""Runs every harness in every runtime, with tools in every place, and rewrites the compatibility page's rows.
+"""Runs every harness in every runtime, with tools in every place, and rewrites the compatibility page's cells.
 
     python -m tests.support.matrix [--harness NAME ...] [--runtime NAME ...]
 
@@ -93,15 +93,19 @@ async def cell(agent, case, placement):
         return FAILED, ""
 
 
-def row_start(harness, runtime):
-    return f"| `{harness}` | `{runtime}` |"
+def row_of(page, harness):
+    """Returns a harness's line of the table, and its cells by the headings of their columns."""
+    heading, line = (re.search(rf"(?m)^\| {start} \|.*", page)[0] for start in ("harness", f"`{harness}`"))
+    names, cells = (text.strip("| ").split(" | ") for text in (heading.replace("`", ""), line))
+    return line, dict(zip(names, cells, strict=True))
 
 
-def write_row(start, cells):
-    reasons = "; ".join(dict.fromkeys(reason for _, reason in cells if reason))
-    row = f"{start} {' | '.join(verdict for verdict, _ in cells)} | {reasons} |"
-    PAGE.write_text(re.sub(rf"(?m)^{re.escape(start)}.*", lambda _: row, PAGE.read_text()))
-    print(row, flush=True)
+def write_cell(harness, runtime, results):
+    """A refusal is the right outcome for a harness with no tools, so the other verdicts make the cell."""
+    verdict = ", ".join(sorted({verdict for verdict, _ in results} - {"refused"}))
+    line, cells = row_of(page := PAGE.read_text(), harness)
+    PAGE.write_text(page.replace(line, f"| {' | '.join((cells | {runtime: verdict}).values())} |"))
+    print(f"{harness} on {runtime}: {verdict}", *{reason for _, reason in results if reason}, sep="; ", flush=True)
 
 
 def main():
@@ -114,7 +118,7 @@ def main():
     for harness in chosen.harness:
         for runtime in chosen.runtime:
             cells = [uvloop.run(cell(HARNESSES[harness], cases[runtime], placement)) for placement in PLACEMENTS]
-            write_row(row_start(harness, runtime), cells)
+            write_cell(harness, runtime, cells)
             failed |= any(verdict == FAILED for verdict, _ in cells)
     return int(failed)
 
