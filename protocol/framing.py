@@ -36,11 +36,13 @@ class Unpacker(Generic[M]):
         if len(frames) < 2 or frames[0] != MAGIC:
             raise _wrong_magic(frames)
         messages = decode(self._decoder, frames[1], "header")
-        wanted = sum(message.has_payload for message in messages)
-        if wanted != len(frames) - 2:
+        carries = [message.has_payload for message in messages]
+        if (wanted := carries.count(True)) != len(frames) - 2:
             raise RequestError("malformed", f"the header calls for {wanted} payload frames, not {len(frames) - 2}")
         payloads = iter(frames[2:])
-        return [(message, next(payloads) if message.has_payload else b"") for message in messages]
+        if wanted < len(messages):
+            payloads = iter([next(payloads) if has_payload else b"" for has_payload in carries])
+        return list(zip(messages, payloads, strict=True))
 
 
 def decode(decoder: msgspec.msgpack.Decoder[Any], frame: bytes, what: str) -> Any:

@@ -57,9 +57,8 @@ def run_refusal(info: ServerInfo, run: "Run") -> RequestError | None:
     if taskset is None:
         known = ", ".join(info.tasksets)
         return RequestError("unknown_taskset", f"unknown taskset {run.taskset!r}; the server has {known}")
-    most = min(MAX_N, info.max_in_flight)
-    if not 1 <= run.n <= most:
-        return RequestError("bad_n", f"n is {run.n}, and must be from 1 to {most}")
+    if not 1 <= run.n <= MAX_N or run.n > info.max_in_flight:
+        return RequestError("bad_n", f"n is {run.n}, and must be from 1 to {min(MAX_N, info.max_in_flight)}")
     if taskset.scores_groups and run.n < 2:
         return RequestError("bad_n", f"{run.taskset} has group rewards, so n must be at least 2")
     if not run.inline and run.fingerprint not in (None, taskset.fingerprint):

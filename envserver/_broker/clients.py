@@ -12,12 +12,10 @@ class ClientHandler:
         self._state = state
         self._options = options
 
-    def receive(self, peer: bytes, message: wire.Run | wire.Ack | wire.Cancel | wire.Ping, payload: bytes) -> None:
+    def receive(self, peer: bytes, message: wire.Ack | wire.Cancel | wire.Ping) -> None:
         client = self._state.clients.get(peer) or ClientState(peer)
         client.silent_for = 0.0
-        if isinstance(message, wire.Run):
-            self._admit(client, message, payload)
-        elif isinstance(message, wire.Ping):
+        if isinstance(message, wire.Ping):
             self._reconcile(client, message)
         else:
             for id_ in message.ids:
@@ -31,8 +29,10 @@ class ClientHandler:
                 for job in list(client.jobs.values()):
                     self._state.forget(job)
 
-    def _admit(self, client: ClientState, run: wire.Run, payload: bytes) -> None:
+    def admit(self, peer: bytes, run: wire.Run, payload: bytes) -> None:
         state = self._state
+        client = state.clients.get(peer) or ClientState(peer)
+        client.silent_for = 0.0
         if run.id in client.jobs:
             return
         if run.taskset in state.unloaded:
@@ -60,9 +60,9 @@ class ClientHandler:
         shares, most_bytes = len(state.clients), options.max_queued_mb << 20
         if state.request_bytes >= most_bytes and client.request_bytes >= most_bytes // shares:
             return 0, "the queue is full (broker.max-queued-mb)"
-        shared_room = max(options.max_queued - state.open, options.max_queued // shares - client.open)
-        if shared_room < room:
-            return shared_room, "the queue is full (broker.max-queued)"
+        free, own_share = options.max_queued - state.open, options.max_queued // shares - client.open
+        if free < room and own_share < room:
+            return max(free, own_share), "the queue is full (broker.max-queued)"
         return room, "this client has too many rollouts open (broker.max-in-flight)"
 
     def _reconcile(self, client: ClientState, ping: wire.Ping) -> None:

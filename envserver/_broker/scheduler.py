@@ -18,7 +18,7 @@ from envserver.protocol import messages as wire
 from envserver.protocol.policy import Holder
 from envserver.protocol.status import Problem, RecordingStatus, Status
 
-_ABOUT_REQUESTS = (wire.Run, wire.Ack, wire.Cancel, wire.Ping)
+_ABOUT_REQUESTS = (wire.Ack, wire.Cancel, wire.Ping)
 
 
 class Scheduler:
@@ -38,13 +38,15 @@ class Scheduler:
         self._reported: dict[tuple[str, str], Problem] = {}
 
     def from_client(self, peer: bytes, message: wire.FromClient, payload: bytes = b"") -> None:
-        if isinstance(message, _ABOUT_REQUESTS):
+        if isinstance(message, wire.Run):
+            self._clients.admit(peer, message, payload)
+        elif isinstance(message, _ABOUT_REQUESTS):
             if isinstance(message, wire.Ping) and message.epoch != self.state.epoch:
                 self.await_holders(message.holders)
             elif isinstance(message, wire.Cancel):
                 for id_, timeout in message.overdue:
                     self._workers.expire(peer, id_, timeout)
-            self._clients.receive(peer, message, payload)
+            self._clients.receive(peer, message)
         elif isinstance(message, wire.GetInfo):
             self.state.commands.append(ToClient(peer, wire.InfoReply(self.state.info)))
         elif isinstance(message, wire.GetStatus):

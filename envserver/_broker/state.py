@@ -142,6 +142,8 @@ class Job:
     payload: bytes
     generation: int
     """Whose workers may run it."""
+    line: OrderedDict[Job, None] | None = None
+    """The queue that it waits in."""
     attempts: int = 0
     worker: Worker | None = None
     ticket: int = 0
@@ -324,19 +326,16 @@ class BrokerState:
         else:
             key = job.lane_key
             line = (self.lanes.get(key) or self.lanes.setdefault(key, Lane(job.client, *key[1:]))).jobs
-        line[job] = None
+        line[job], job.line = None, line
         return line
 
     def _dequeue(self, job: Job) -> None:
         self.queued -= job.run.n
-        if job.max_peers:
-            del self.suspects[job]
-            return
-        key = job.lane_key
-        line = self.lanes[key].jobs
+        line, job.line = job.line, None
+        assert line is not None
         del line[job]
-        if not line:
-            del self.lanes[key]
+        if not line and line is not self.suspects:
+            del self.lanes[job.lane_key]
 
     def _stop(self, job: Job) -> None:
         assert job.worker
