@@ -17,9 +17,18 @@ def after_some_heartbeats(client):
     return wait_for(lambda: (status := client.status()).uptime > later and status)
 
 
-@pytest.mark.parametrize(("flags", "extra"), [((), 40), (("--worker.concurrency", "256"), 0)])
-def test_rollouts_in_setup_leave_their_slots_to_the_engine_unless_a_limit_is_set(engine, meanwhile, flags, extra):
-    with serve(engine, *flags) as server, Client(server.address) as client:
+@pytest.mark.parametrize(
+    ("flags", "extra"),
+    [
+        ("", 40),
+        ("--worker.concurrency=256", 0),
+        ("--taskset.uses-sandboxes=true", 40),
+        ("--taskset.cpu-percent=100", 40),
+        ("--taskset.uses-sandboxes=true --taskset.cpu-percent=100", 0),
+    ],
+)
+def test_rollouts_in_setup_leave_their_slots_to_the_engine_if_there_is_room(engine, meanwhile, flags, extra):
+    with serve(engine, *flags.split()) as server, Client(server.address) as client:
         assert len(list(client.rollouts([QUICK] * 100))) == 100
         meanwhile(client.rollouts([IN_SETUP] * 40 + [IN_ENGINE] * 300))
         wait_for(lambda: len(engine.calls) == 100 + 216 + extra)
