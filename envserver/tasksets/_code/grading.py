@@ -200,7 +200,7 @@ def _request(task: ProgramTask, program: str, kind: str) -> dict[str, Any]:
         "program": program,
         "function": task.function,
         "preamble": contest_imports_for(program) if is_contest else task.preamble,
-        "modules": [*modules_to_preload(program), *(["json"] if kind == "call" else [])],
+        "modules": modules_to_preload(program),
     }
 
 

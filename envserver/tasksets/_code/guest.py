@@ -102,6 +102,10 @@ def _warm_up() -> dict[str, Any]:
     request["code"] = compile(request["program"], "solution.py", "exec", dont_inherit=True)
     for name in request["modules"]:
         __import__(name)
+    if request["kind"] == "call":
+        import json
+
+        request["from_json"], request["to_json"] = json.loads, json.JSONEncoder(default=_as_number).encode
     request["stdout"], request["exit_hooks"] = sys.stdout, atexit._ncallbacks()
     return request
 
@@ -239,16 +243,18 @@ def _run_script(request: dict[str, Any]) -> None:
     except SystemExit as ending:
         if ending.code is not None and ending.code != 0:
             raise
+    _exit_if_tidy(request)
+    gc.unfreeze()  # so that the program's objects are finalized as they are in a script
 
 
 def _run_call(request: dict[str, Any]) -> None:
-    import json
-
     _set(_SET_DUMPABLE, 1)
     arguments, output = sys.stdin.buffer.read(), posix.dup(1)
     _silence(0, 1)
-    with open(output, "w") as file:
-        file.write(json.dumps(_function(request)(*json.loads(arguments)), default=_as_number))
+    unwritten = request["to_json"](_function(request)(*request["from_json"](arguments.decode()))).encode()
+    while unwritten:
+        unwritten = unwritten[posix.write(output, unwritten) :]
+    posix._exit(0)
 
 
 def _exit_if_tidy(request: dict[str, Any]) -> None:
@@ -374,8 +380,6 @@ def main() -> None:
     except BaseException:
         posix.dup2(errors, 2)
         raise
-    _exit_if_tidy(request)
-    gc.unfreeze()  # so that the program's objects are finalized as they are in a script
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Whether a program's output is the expected one. This runs in the worker, never in the sandbox."""
 
+import contextlib
 import json
 import math
 import re
@@ -27,8 +28,9 @@ def same_text(given: bytes, expected: str, tolerance: float) -> bool:
 
 
 def same_json(given: bytes, expected: str, tolerance: float) -> bool:
-    if given == expected.encode(errors="surrogatepass"):
-        return True
+    with contextlib.suppress(ValueError, RecursionError):  # the usual case, with no walk through the values
+        if given == expected.encode() or json.loads(given) == json.loads(expected):
+            return True
     wanted = json.loads(expected, parse_int=Decimal)  # int() refuses a long number
     try:
         return _same_value(json.loads(given, parse_int=Decimal), wanted, tolerance)

@@ -305,6 +305,7 @@ async def test_function_calls(tmp_path, needs_sandbox):
     wanted = {
         "def swap(a, b):\n    print('debug')\n    return b, a\nif __name__ == '__main__': input()": 1,
         "class Solution:\n    def swap(self, a: int, b: str) -> List: return list(deque([b, a]))": 1,
+        "import threading\nthreading.Timer(999, print).start()\ndef swap(a, b): return b, a": 1,
         "def swap(a, b): return a, b": 0,
         "def swap(a, b): exit(0)": 0,
         ALWAYS_EQUAL.format("list") + "def swap(a, b): return Yes()": 0,
