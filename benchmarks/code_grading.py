@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
+import psutil
+
 from envserver.workers.runtimes.host_python import BASE_PYTHON
 from tests.support.engine import StandIn
 from tests.support.rollouts import worker
@@ -40,9 +42,22 @@ def cases(tests: int, size: int) -> dict[str, list[str]]:
     }
 
 
-def cpu_seconds() -> float:
-    """Return the CPU time of this process and of its children that have ended."""
-    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+def descendants_cpu_seconds() -> float:
+    """Count the living too: a sandbox's time goes to the template that forked it, which lasts as long as the worker."""
+    total = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+async def timed(grade: Callable[[], Awaitable[None]]) -> tuple[float, float]:
+    """Return the seconds of one grading, on the clock and of CPU."""
+    others, own, clock = descendants_cpu_seconds(), time.process_time(), time.perf_counter()
+    await grade()
+    clock = time.perf_counter() - clock
+    await asyncio.sleep(0.1)  # for its sandbox to end
+    return clock, time.process_time() - own + descendants_cpu_seconds() - others
 
 
 @contextlib.asynccontextmanager
@@ -72,9 +87,7 @@ async def measure(tests: dict[str, list[str]], rounds: int) -> dict[str, list[tu
     async with contenders(tests) as graders:
         for _ in range(rounds):
             for name, grade in graders.items():
-                clock, cpu = time.perf_counter(), cpu_seconds()
-                await grade()
-                times[name].append((time.perf_counter() - clock, cpu_seconds() - cpu))
+                times[name].append(await timed(grade))
     return times
 
 
@@ -84,7 +97,8 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     for workload, (count, size) in WORKLOADS.items():
         for name, turns in asyncio.run(measure(cases(count, size), rounds)).items():
-            clock, cpu = map(statistics.median, zip(*turns, strict=True))
+            # Means, since /proc rounds a living process's time to 10 ms.
+            clock, cpu = map(statistics.mean, zip(*turns, strict=True))
             print(f"{workload}, {name}: {count / clock:.0f} tests a second, {1000 * cpu / count:.2f} CPU ms a test")
 
 
