@@ -38,10 +38,8 @@ def play(client: Client, taskset: str, n: int) -> list[RolloutOutput]:
 def update(model: torch.nn.Module, optimizer: torch.optim.Optimizer, games: list[RolloutOutput]) -> None:
     batch = to_arrays(games)
     sampled = torch.from_numpy(batch.loss_mask)
-    ids, rewards = (
-        torch.from_numpy(batch.token_ids),
-        torch.from_numpy(batch.reward)[sampled],
-    )  # each move's own player's
+    ids = torch.from_numpy(batch.token_ids)
+    rewards = torch.from_numpy(batch.reward)[sampled]  # each move's own player's
     # A move's baseline is the mean reward of the moves that were made from the same pile.
     _, pile = ids[:, :-1].unique(dim=0, return_inverse=True)
     advantages = rewards - (pile.bincount(rewards) / pile.bincount())[pile]

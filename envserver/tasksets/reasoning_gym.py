@@ -23,7 +23,7 @@ class Puzzle(Task):
     """The puzzle, as Reasoning Gym's scorer takes it."""
 
 
-class GymConfig(ReplyConfig):
+class ReasoningGymConfig(ReplyConfig):
     generators: tuple[str, ...] = Field(_MIXTURE, min_length=1)
     """Reasoning Gym's names for the kinds of puzzle. The tasks take turns among them."""
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -41,13 +41,11 @@ class GymConfig(ReplyConfig):
         return self
 
 
-class ReasoningGym(Taskset[Puzzle, GymConfig]):
+class ReasoningGym(Taskset[Puzzle, ReasoningGymConfig]):
     """Generated puzzles of about a hundred kinds, scored right or wrong. Needs no download."""
 
-    def __init__(self, config: GymConfig) -> None:
-        from envserver.tasksets._games.reasoning_gym import (
-            Generator,  # it needs the extra, which listing the tasksets does not
-        )
+    def __init__(self, config: ReasoningGymConfig) -> None:
+        from envserver.tasksets._games.reasoning_gym import Generator  # here, since it needs an extra
 
         super().__init__(config)
         options = {_key(name): values for name, values in config.options.items()}

@@ -80,7 +80,8 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
 
     def load_tasks(self) -> Sequence[VerifiersTask]:
         if not self._v0_4:
-            return _Tasks(self._v0_1.rows(self.config.split))
+            rows = self._v0_1.rows(self.config.split)  # they stay in Arrow until they are asked for
+            return OnDemand(len(rows), lambda at: VerifiersTask(answer=(row := rows[at]).get("answer"), row=row), "")
         tasks, digest = self._v0_4.child.facts["tasks"], self._v0_4.child.facts["digest"]
 
         def task(index: int) -> VerifiersTask:
@@ -116,20 +117,6 @@ class Verifiers(Taskset[VerifiersTask, VerifiersConfig]):
         from envserver._verifiers.v0_1.play import score_together
 
         return await score_together([rollout.state for rollout in rollouts])
-
-
-class _Tasks(Sequence[VerifiersTask]):
-    """The rows stay in Arrow until they are asked for."""
-
-    def __init__(self, rows: Sequence[dict[str, Any]]) -> None:
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        row = self._rows[index]
-        return VerifiersTask(answer=row.get("answer"), row=row)
 
 
 def _has_v0_4() -> bool:

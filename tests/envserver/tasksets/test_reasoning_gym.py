@@ -6,14 +6,14 @@ import re
 import pytest
 
 from envserver import ConfigError, Rollout
-from envserver.tasksets.reasoning_gym import GymConfig, ReasoningGym
+from envserver.tasksets.reasoning_gym import ReasoningGym, ReasoningGymConfig
 from tests.support.tools import play
 
 pytest.importorskip("reasoning_gym", reason="needs the reasoning-gym extra")
 
 
 def load(**options):
-    taskset = ReasoningGym(GymConfig.parse({"size": 6} | options))
+    taskset = ReasoningGym(ReasoningGymConfig.parse({"size": 6} | options))
     return taskset, list(taskset.load_tasks())
 
 
