@@ -35,6 +35,7 @@ def test_rollouts_follow_new_weights_and_carry_their_version(engine, client, oth
 
 
 @pytest.mark.needs("versions", "weights")
+@pytest.mark.parametrize("client", ["chat", "tokens"])  # auto sends this call to chat, where vLLM 0.32 gives none
 async def test_the_engine_s_own_version_labels_the_tokens(engine, client, other_weights):
     engine.load_weights(other_weights, "99")
     asks = {} if engine.speaks_sglang else {"return_weight_versions": True}  # as once a trainer has set a version

@@ -66,6 +66,7 @@ class Paths:
         self._prober = prober
         self._survey = Survey(prober, endpoint)
         self._lock = asyncio.Lock()
+        self._has_warned = False
 
     async def start(self, needs: Needs, *, is_first: bool) -> None:
         """Only a pool's first workers examine the engine. Later ones are given the endpoint that those found."""
@@ -99,6 +100,9 @@ class Paths:
                 obstacle = str(refusal)
         if needs_token_in:
             raise RenderingRefused(f"top_logprobs and sampling_mask need token-in, but {obstacle}", retryable=False)
+        if self.endpoint.ids_need_token_in and not self._has_warned:
+            self._has_warned = True
+            log.warning("a call takes the chat route, which gives no ids here, so it is not trained", reason=obstacle)
         return None
 
     @property

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from structlog.testing import capture_logs
 
 from envserver import Client
 from envserver.protocol.policy import PolicyState
@@ -289,6 +290,18 @@ async def test_sglang_gives_ids_behind_its_router_and_with_no_tokenizer(tmp_path
     assert_exact(output, engine.calls)
     assert (len(output.branches[0]), run.endpoint.max_model_len, run.endpoint.engine) == (298, 300, "sglang")
     assert engine.calls[0].body["extra_key" if engine.routed else "cache_salt"] == "7"
+
+
+async def test_a_call_that_gets_no_ids_behind_the_router_is_warned_of_once(tmp_path):
+    with TokenEngine(write_tokenizer(tmp_path), lambda prompt: "Hi", "sglang") as engine:
+        engine.routed = True
+        async with worker(Scored, engine.url, model="base") as run:
+            with capture_logs() as logs:
+                outputs = [(await run(sampling={"extra_body": {"reasoning_effort": "low"}}))[0] for _ in range(2)]
+    assert [(output.reward, output.branches) for output in outputs] == [(1, [])] * 2
+    assert [entry["reason"] for entry in logs if "not trained" in entry["event"]] == [
+        "extra_body has 'reasoning_effort'"
+    ]
 
 
 async def test_the_chat_client_reads_sglang_s_weight_versions(tmp_path):
