@@ -33,10 +33,13 @@ class Dispatcher:
             lane = lanes[0] if len(lanes) == 1 else min(lanes, key=_turn_order)
             job, key = next(iter(lane.jobs)), (lane.taskset, lane.generation, lane.failed_on)
             chooser = choosers.get(key) or choosers.setdefault(key, self._chooser(lane, closed))
-            if worker := chooser.choose(job):
+            while worker := chooser.choose(job):
                 state.start(job, worker)
                 lane.last_served = job.ticket
-            elif not chooser.roomiest:
+                if len(lanes) > 1 or not lane.jobs:  # a lane with no rival keeps its turn
+                    break
+                job = next(iter(lane.jobs))
+            if not worker and not chooser.roomiest:
                 lanes = [each for each in lanes if (each.taskset, each.generation, each.failed_on) != key]
                 continue
             if not worker or not lane.jobs:
@@ -87,7 +90,7 @@ class _Chooser:
         state, roomiest, taskset = self._state, self.roomiest, job.run.taskset
         while self._trials:  # first, or a sick worker would get none while the others have room
             worker = self._trials.pop()
-            is_free = worker in state.with_room and worker not in self._closed and not _holds_suspects(worker)
+            is_free = worker in state.with_room and worker not in self._closed and not worker.suspects
             if is_free and worker.fits(job) and health.begin_trial(state, worker, taskset):
                 return worker
         while roomiest:
@@ -96,7 +99,7 @@ class _Chooser:
                 heapq.heappop(roomiest)
             elif worker.running - worker.capacity > rank + self._slack:
                 heapq.heapreplace(roomiest, _entry(worker))
-            elif worker in self._closed or not worker.takes_work or _holds_suspects(worker):
+            elif worker in self._closed or not worker.takes_work or worker.suspects:
                 self._closed.add(self._set_aside())
             elif (worker.limits and not worker.is_within_limit(job)) or (
                 worker in self._ailing and not health.has_share_left(worker, taskset)
@@ -124,10 +127,6 @@ def _turn_order(lane: Lane) -> tuple[int, ...]:
     return -lane.priority, client.running, client.last_served, by_taskset, -len(lane.failed_on), lane.last_served
 
 
-def _holds_suspects(worker: Worker) -> bool:
-    return bool(worker.jobs) and next(iter(worker.jobs.values())).max_peers is not None
-
-
 def _quarantine_suspects(state: BrokerState) -> set[Worker]:
     """Starts the jobs that may have crashed a worker, in quarantine, on at most half of the workers that serve them.
 
@@ -139,7 +138,7 @@ def _quarantine_suspects(state: BrokerState) -> set[Worker]:
         if (route := (job.run.taskset, job.generation)) not in quarantines:
             workers = health.available(state, *route)
             ailing = health.ailing(workers, job.run.taskset)
-            workers.sort(key=lambda worker: (worker in ailing, not _holds_suspects(worker), worker.running))
+            workers.sort(key=lambda worker: (worker in ailing, not worker.suspects, worker.running))
             quarantines[route] = [each for each in workers[: max(1, len(workers) // 2)] if each not in draining]
         if chosen := next((worker for worker in quarantines[route] if _admits(worker, job)), None):
             state.start(job, chosen)

@@ -57,11 +57,14 @@ class Scheduler:
             self._policy.receive(peer, message)
 
     def from_worker(self, peer: bytes, message: wire.FromWorker, payload: bytes = b"") -> None:
+        if isinstance(message, wire.Finished):
+            self._workers.finished(peer, message, payload)
+            return
         if isinstance(message, wire.Join):
             self.await_holders(message.holders)
         elif isinstance(message, wire.Inspected):
             self._inquiries.receive(peer, message)
-        self._workers.receive(peer, message, payload)
+        self._workers.receive(peer, message)
 
     def await_holders(self, holders: list[Holder]) -> None:
         """Takes word of an earlier broker's holders, from a client, a worker or the file that it left."""

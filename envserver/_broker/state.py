@@ -101,6 +101,8 @@ class Worker:
     jobs: dict[int, Job] = field(default_factory=dict)
     """By ticket."""
     running: int = 0
+    suspects: int = 0
+    """Its rollouts that may have crashed other workers. It holds either those alone, or none."""
     former_capacity: int = 0
     """The most that it took before now. It keeps what it has when it lowers its capacity."""
     vitals: Vitals = field(default_factory=Vitals)
@@ -346,6 +348,8 @@ class BrokerState:
     def _count_running(self, job: Job, worker: Worker, change: int) -> None:
         self.running += change
         worker.running += change
+        if job.max_peers:
+            worker.suspects += change
         if worker.running < worker.capacity:
             self.with_room.add(worker)
             if change < 0:
@@ -382,6 +386,8 @@ class BrokerState:
                 own = [job for job in worker.jobs.values() if job.run.taskset == taskset]
                 assert worker.running_by_taskset[taskset] == _size(own) and (_size(own) <= limit or len(own) == 1)
             assert worker.running == _size(list(worker.jobs.values()))
+            assert worker.suspects == _size([job for job in worker.jobs.values() if job.max_peers])
+            assert worker.suspects in (0, worker.running)
             assert worker.running <= max(worker.capacity, worker.former_capacity) or len(worker.jobs) == 1
             for ticket, job in worker.jobs.items():
                 assert job.worker is worker and job.ticket == ticket and worker.serves(job.run.taskset, job.generation)

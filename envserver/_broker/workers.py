@@ -28,21 +28,30 @@ class WorkerHandler:
         """When and why a worker was last refused, by its host."""
         self._max_reruns = config.broker.max_reruns
 
-    def receive(self, peer: bytes, message: wire.FromWorker, payload: bytes) -> None:
+    def receive(self, peer: bytes, message: wire.FromWorker) -> None:
         state, worker = self._state, self._state.workers.get(peer)
         if isinstance(message, wire.Hello):
             self._send(peer, self._generations.welcome(message))
         elif worker is None or message.epoch != state.epoch:
             if isinstance(message, wire.Join) and message.epoch == state.epoch:
                 self._join(peer, message)
-            elif not isinstance(message, wire.Finished):
+            else:
                 self._send(peer, wire.Rejoin(state.epoch))
         else:
             worker.silent_for, worker.unreachable_for = 0.0, None
-            if isinstance(message, wire.Finished):
-                self._finished(worker, message, payload)
-            elif isinstance(message, wire.Pulse):
+            if isinstance(message, wire.Pulse):
                 self._reconcile(worker, message)
+
+    def finished(self, peer: bytes, message: wire.Finished, payload: bytes) -> None:
+        state, outcomes = self._state, message.outcomes
+        if (worker := state.workers.get(peer)) is None or message.epoch != state.epoch:
+            return
+        worker.silent_for, worker.unreachable_for = 0.0, None
+        if (job := worker.jobs.get(message.ticket)) is None:  # cancelled, or an attempt that was written off
+            return
+        may_be_at_fault = health.note(state, worker, job, outcomes)
+        if not (may_be_at_fault and health.rerun(state, worker, job, outcomes, self._max_reruns)):
+            self._end(job, wire.Result(job.run.id), payload, outcomes)
 
     def expire(self, peer: bytes, id_: int, timeout: float) -> None:
         """Ends a request that has met its trainer's timeout. If it is running, its worker returns what it has."""
@@ -130,15 +139,6 @@ class WorkerHandler:
         state.with_room.add(worker)
         state.changed.add(worker)
         self._send(peer, state.beat())
-
-    def _finished(self, worker: Worker, finished: wire.Finished, payload: bytes) -> None:
-        if job := worker.jobs.get(finished.ticket):  # otherwise cancelled, or an attempt that was written off
-            state, outcomes = self._state, finished.outcomes
-            if health.note(state, worker, job, outcomes) and health.rerun(
-                state, worker, job, outcomes, self._max_reruns
-            ):
-                return
-            self._end(job, wire.Result(job.run.id), payload, outcomes)
 
     def _end(self, job: Job, message: wire.Result | wire.Failed, payload: bytes, outcomes: list[Outcome]) -> None:
         self._state.finish(job, message, payload)

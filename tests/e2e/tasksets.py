@@ -78,3 +78,8 @@ class Ranked(Echo):
     @group_reward(weight=10)
     async def size_of_group(self, task, rollouts):
         return [len(rollouts)] * len(rollouts)
+
+
+class Writes(Echo):
+    async def finalize(self, task, rollout):
+        await (await rollout.runtime()).run(["touch", "note"])

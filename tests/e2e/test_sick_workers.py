@@ -16,7 +16,7 @@ def test_with_one_of_two_workers_unable_to_write_no_trainer_sees_an_error_and_st
     (temp := tmp_path / "temp").mkdir()
     flags = ("--worker-bind", "127.0.0.1:0", "--metrics-bind", "127.0.0.1:0", "--worker.concurrency", "8")
     with (
-        serve(engine, *flags, "--harness", "bash", "--runtime", "subprocess") as server,
+        serve(engine, *flags, "--harness", "bash", "--runtime", "subprocess", taskset="Writes") as server,
         Command("worker", "--connect", server.worker_address, env=os.environ | {"TMPDIR": str(temp)}) as host,
         Client(server.address) as client,
     ):
