@@ -1,14 +1,16 @@
 """Kept-alive HTTP/1.1 connections, read by the compiled llhttp parser.
 
 A general client's work for each request is a third of a short rollout's, and none of it is needed here: there are no
-cookies, redirects, streams or compression.
+cookies, redirects or streams.
 """
 
 import asyncio
 import base64
+import itertools
 import socket
 import ssl
 import time
+import zlib
 from collections import defaultdict, deque
 from functools import cache, lru_cache
 from typing import NamedTuple, cast
@@ -22,6 +24,7 @@ _NEXT_ADDRESS_DELAY = 0.25
 _ADDRESS_LIFE = 10.0
 _IDLE_LIFE = 4.0
 """vLLM closes a connection after 5 idle seconds, and a request that races with that fails."""
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 _COMMON_HEADERS = "Accept: */*\r\nAccept-Encoding: identity\r\nContent-Type: application/json\r\nUser-Agent: envserver"
 
 
@@ -53,23 +56,26 @@ class Connections:
         self._open: set[_Connection] = set()
         self._idle: defaultdict[_Origin, deque[_Connection]] = defaultdict(deque)
         self._lookups: dict[_Origin, asyncio.Task[list[aiohappyeyeballs.AddrInfoType]]] = {}
+        self._turns: defaultdict[_Origin, itertools.count[int]] = defaultdict(itertools.count)
         self._sweep: asyncio.TimerHandle | None = None
 
     async def request(self, url: str, body: bytes | None, headers: dict[str, str]) -> Response:
         """POST `body`, or GET if it is None. Raises OSError unless a whole reply comes. Cancelling hangs up."""
         target = _target(url)
         head = _head(target, body, headers)
-        connection = self._take_idle(target.origin) or await self._connect(target.origin)
+        connection = (kept := self._take_idle(target.origin)) or await self._connect(target.origin)
         try:
             response = await connection.send(head, body or b"")
-        except BaseException:
+        except BaseException as error:
             connection.close()
+            if kept and body is None and isinstance(error, OSError):  # it had gone stale, and a GET is safe to repeat
+                return await self.request(url, body, headers)
             raise
         if connection.is_open:
             connection.idle_since = time.monotonic()
             self._idle[target.origin].append(connection)
             self._sweep = self._sweep or self._loop.call_later(_IDLE_LIFE, self._close_expired)
-        return response
+        return _decompressed(response) if b"content-encoding" in response.headers else response
 
     async def close(self) -> None:
         if self._sweep:
@@ -96,10 +102,13 @@ class Connections:
 
     async def _connect(self, origin: _Origin) -> "_Connection":
         addresses = await asyncio.shield(self._look_up(origin))
+        if len(addresses) > 1:  # they may be replicas, so each takes its turn
+            first = next(self._turns[origin]) % len(addresses)
+            addresses = addresses[first:] + addresses[:first]
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 sock = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_DELAY)
-                context, name = (_tls(), origin.host) if origin.is_secure else (None, None)
+                context, name = (_tls(), origin.host.rstrip(".")) if origin.is_secure else (None, None)
                 _, connection = await self._loop.create_connection(
                     lambda: _Connection(self._loop, self._open), sock=sock, ssl=context, server_hostname=name
                 )
@@ -130,13 +139,19 @@ class _Connection(asyncio.Protocol):
         self._loop = loop
         self._all_open = all_open
         self._parser = httptools.HttpResponseParser(self)
+        # As other clients do, forgive the slips that leave no doubt where a reply ends.
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
         self._reply: asyncio.Future[Response] | None = None
         self._headers: dict[bytes, bytes] = {}
+        self._has_headers = False
         self._body: list[bytes] = []
 
     @property
     def is_usable(self) -> bool:
-        return self.is_open and time.monotonic() - self.idle_since < _IDLE_LIFE
+        # `connection_lost` comes a turn of the loop after a reset.
+        return self.is_open and not self._transport.is_closing() and time.monotonic() - self.idle_since < _IDLE_LIFE
 
     def send(self, head: bytes, body: bytes) -> asyncio.Future[Response]:
         if not self.is_open:
@@ -165,7 +180,7 @@ class _Connection(asyncio.Protocol):
             return self.close(ConnectionError(f"the reply is not HTTP: {error}"))
 
     def eof_received(self) -> None:
-        if self._body and self._headers.keys().isdisjoint((b"content-length", b"transfer-encoding")):
+        if self._has_headers and self._headers.keys().isdisjoint((b"content-length", b"transfer-encoding")):
             self.on_message_complete()  # such a body ends where the connection does
         self.close()
 
@@ -180,12 +195,15 @@ class _Connection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.lower()] = value
 
+    def on_headers_complete(self) -> None:
+        self._has_headers = True
+
     def on_body(self, piece: bytes) -> None:
         self._body.append(piece)
 
     def on_message_complete(self) -> None:
         response = Response(self._parser.get_status_code(), self._headers, b"".join(self._body))
-        self._headers, self._body = {}, []
+        self._headers, self._has_headers, self._body = {}, False, []
         if response.status < 200:  # the real reply follows
             return
         reply, self._reply = self._reply, None
@@ -228,6 +246,16 @@ def _head(target: _Target, body: bytes | None, headers: dict[str, str]) -> bytes
             raise ValueError(f"the header {name} has a control character")
         head += f"{name}: {value}\r\n"
     return f"{head}\r\n".encode()
+
+
+def _decompressed(response: Response) -> Response:
+    """Undo the compression that some gateways apply unasked."""
+    if not response.body or response.headers[b"content-encoding"].strip().lower() not in (b"gzip", b"deflate"):
+        return response
+    try:
+        return response._replace(body=zlib.decompress(response.body, _GZIP_OR_DEFLATE))
+    except zlib.error as error:
+        raise ConnectionError(f"the reply cannot be decompressed: {error}") from None
 
 
 @cache
