@@ -53,7 +53,7 @@ class Template:
     def _try_without_the_middle(self, calls_tool: bool, roles: tuple[str, ...]) -> bool:
         """Find out on long sample conversations whether earlier turns affect, or are changed by, one of this kind.
 
-        Some templates number the turns, and some drop earlier reasoning when a user speaks.
+        Some templates number the turns, and some drop earlier reasoning when a user speaks or a final answer comes.
         """
         last = [_sample_reply(_SAMPLE_TURNS + 1, calls_tool), *(_sample_answer(_SAMPLE_TURNS + 1, r) for r in roles)]
         pairs = []
@@ -66,13 +66,15 @@ class Template:
                 messages += [reply, _sample_answer(turn, "tool" if uses_tools else "user")]
             short = _without_the_middle(messages + last, len(messages))
             pairs.append([self._sample_rest(each, len(last), uses_tools) for each in (messages + last, short)])
-        return all(whole == short for whole, short in pairs) and any(whole for whole, _ in pairs)
+        # One that changes the turn which an excerpt keeps would change those which it leaves out.
+        return all(whole == short is not None for whole, short in pairs) and any(whole for whole, _ in pairs)
 
     def _sample_rest(self, messages: list[Message], last: int, uses_tools: bool) -> str | None:
+        """Return what the last messages append: None if they change earlier text, and nothing if they are refused."""
         try:
             return self._rest(messages, _SAMPLE_TOOLS if uses_tools else None, len(messages) - last, "")
         except Exception:  # a template may raise anything, as it does if it has no tools
-            return None
+            return ""
 
     def _text(self, messages: list[Message], tools: Tools) -> str:
         readable = [_with_parsed_arguments(message) if message.get("tool_calls") else message for message in messages]

@@ -145,6 +145,23 @@ async def test_a_template_that_drops_earlier_reasoning_when_a_user_speaks_is_fol
     assert ["<think>hm" in prompt for prompt in prompts] == [False, True, True, True, False]
 
 
+async def test_a_template_that_drops_earlier_remarks_at_a_final_answer_is_followed(tmp_path):
+    async def agent(session):
+        messages = [user("Hi")]
+        for _ in range(5):
+            reply = (await session.complete(messages, TOOLS)).message
+            results = [{"role": "tool", "tool_call_id": c["id"], "content": "2"} for c in reply.get("tool_calls", ())]
+            messages += [reply, *(results or [user("More.")])]
+
+    finals = "messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list"
+    template = CHATML.replace("m.content | trim", f"'' if m.tool_calls and ({finals}) else m.content")  # as gpt-oss's
+    replies = iter([f"Remark.{CALL}", CALL, CALL, "Done.", "Done."])
+    with TokenEngine(write_tokenizer(tmp_path, template), lambda prompt: next(replies)) as engine:
+        await converse(agent, engine, **through(engine, "tokens"))
+    prompts = [engine.tokenizer.decode(call.prompt_ids) for call in engine.calls]
+    assert ["Remark." in prompt for prompt in prompts] == [False, True, True, True, False]
+
+
 @pytest.mark.parametrize(("options", "branches"), [({}, 2), ({"thinking-retention": "all"}, 1)])
 async def test_a_renderer_takes_its_own_options(engine, options, branches):
     engine.script = lambda prompt: "<think>\nhm\n</think>\n\nso"
