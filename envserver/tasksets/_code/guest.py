@@ -97,7 +97,7 @@ def _warm_up() -> dict[str, Any]:
     name = "__main__" if request["kind"] == "stdin" else "solution"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = "solution.py"
-    exec(request["preamble"], vars(module))
+    _run_quietly(request["preamble"], vars(module))
     request["names"] = vars(module)
     request["code"] = compile(request["program"], "solution.py", "exec", dont_inherit=True)
     for name in request["modules"]:
@@ -108,6 +108,16 @@ def _warm_up() -> dict[str, Any]:
         request["from_json"], request["to_json"] = json.loads, json.JSONEncoder(default=_as_number).encode
     request["stdout"], request["exit_hooks"] = sys.stdout, atexit._ncallbacks()
     return request
+
+
+def _run_quietly(source: str, names: dict[str, Any]) -> None:
+    """Run code, and keep what it prints out of the report."""
+    report = posix.dup(1)
+    _silence(1)
+    exec(source, names)
+    sys.stdout.flush()
+    posix.dup2(report, 1)
+    posix.close(report)
 
 
 def _set(option: int, value: int) -> int:

@@ -14,7 +14,7 @@ CONTEST_IMPORTS = "\n".join(
 """What LeetCode and LiveCodeBench give a program unasked."""
 
 _SLOW_TO_IMPORT = ("string", "re", "datetime", "copy", "random", "statistics", "json", "typing")
-_MAY_USE_ANY = re.compile(r"\b(?:eval|exec|globals|locals|vars|dir|modules|__globals__|collections\.abc)\b")
+_MAY_USE_ANY = re.compile(r"\b(?:eval|exec|globals|locals|vars|dir|modules|__globals__|abc)\b")
 """Signs that a program uses more than it names. `collections.abc` is there only once `typing` has imported it."""
 _SAFE_TO_PRELOAD = {
     *("array", "bisect", "collections", "copy", "dataclasses", "datetime", "decimal", "enum", "fractions", "functools"),

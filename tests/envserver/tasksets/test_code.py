@@ -284,7 +284,7 @@ def test_a_program_gets_each_contest_name_that_it_uses():
     everything = names(CONTEST_IMPORTS)
     for name in everything.keys() - {"__builtins__"}:
         assert names(contest_imports_for(f"x = [{name}]"))[name] is everything[name], name
-    for program in ("eval(input())", "collections.abc.Sized"):
+    for program in ("eval(input())", "collections.abc.Sized", "import collections as c\nc.abc.Sized"):
         assert contest_imports_for(program) == CONTEST_IMPORTS
     assert {"re", "random", "List"}.isdisjoint(names(contest_imports_for("print(input().split(), a.copy())")))
 
@@ -406,6 +406,12 @@ async def test_a_check_sees_a_match_and_no_other_object(tmp_path, needs_sandbox)
         "import os\nclass Exit:\n    def __reduce__(self): return os._exit, (0,)\ndef secret(n): return Exit()": 0,
     }
     await check_rewards(saved(tmp_path / "a.jsonl", CHECKED | {"test": check}), wanted)
+
+
+async def test_a_prompt_may_print(tmp_path, needs_sandbox):
+    row = CHECKED | {"prompt": f"print('early', flush=True)\nprint('late')\n{CHECKED['prompt']}"}
+    wanted = {"def secret(n): return helper(n) * 7919": 1, "def secret(n): return 0": 0}
+    await check_rewards(saved(tmp_path / "a.jsonl", row), wanted)
 
 
 async def test_code_in_unfinished_reasoning_is_no_answer(tmp_path, needs_sandbox):
