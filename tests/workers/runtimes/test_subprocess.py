@@ -1,8 +1,10 @@
 """What is particular to the subprocess runtime."""
 
+import asyncio
 import os
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,7 @@ import pytest
 from envserver.workers.errors import ConfigError, HostError
 from envserver.workers.runtimes.base import Sandbox, WriteError
 from envserver.workers.runtimes.process_tree import MARK, ProcessTable
+from envserver.workers.runtimes.subprocess import cleanup
 from tests.support.runtimes import RuntimeCase, eventually, open_pool
 
 
@@ -61,6 +64,12 @@ async def test_folders_are_made_at_their_first_use(pool, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     assert (await runtime.run('test -d "$HOME" -a -d "$TMPDIR"')).exit_code == 0
     assert len(list(tmp_path.iterdir())) == 1
+
+
+async def test_several_threads_may_use_the_folders_first(pool, monkeypatch):
+    monkeypatch.setattr(cleanup, "bystanders", lambda: time.sleep(0.1) or frozenset())
+    runtime = await pool.acquire(Sandbox())
+    assert all(await asyncio.gather(*(asyncio.to_thread(lambda: Path(runtime.workdir).is_dir()) for _ in range(3))))
 
 
 async def test_folders_that_cannot_be_made_are_the_fault_of_the_host(pool, tmp_path, monkeypatch):

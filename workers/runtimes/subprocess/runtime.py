@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         self._root = f"{tempfile.gettempdir()}/{self.label}"
         self.workdir = f"{self._root}/work"
         self._has_folders = False
+        self._making_folders = threading.Lock()  # a taskset may read `workdir` in its own threads
         self._env: dict[str, str] = {}
         self._commands = 0
         self._bystanders: cleanup.Processes = frozenset()
@@ -52,7 +54,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     @property
     def workdir(self) -> str:
-        self._make_folders()
+        self._ensure_folders()
         return self._workdir
 
     @workdir.setter
@@ -79,7 +81,8 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         pass
 
     async def stop(self) -> None:
-        self._stopped = True
+        with self._making_folders:
+            self._stopped = True
         if not self._has_folders:
             return
         await asyncio.gather(*(child.kill() for child in self._running))
@@ -100,7 +103,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
     ) -> Process:
         if self._stopped:
             raise SandboxError("the sandbox has been stopped", retryable=False)
-        self._make_folders()
+        self._ensure_folders()
         self._commands += 1
         child = _Child(output_limit, f"{self._root}/{self._commands}/", self._bystanders)
         try:
@@ -114,10 +117,13 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         self._running.add(child)
         return child
 
-    def _make_folders(self) -> None:
+    def _ensure_folders(self) -> None:
         """Make the folders at their first use: a harness that only calls the model needs none."""
-        if self._has_folders or self._stopped:
-            return
+        with self._making_folders:
+            if not (self._has_folders or self._stopped):
+                self._make_folders()
+
+    def _make_folders(self) -> None:
         self._host_folder = tempfile.gettempdir()
         self._env = {name: os.environ[name] for name in (*_INHERITED, *self.config.pass_env) if name in os.environ}
         self._env |= {"HOME": f"{self._root}/home", "TMPDIR": f"{self._root}/tmp"}
