@@ -57,6 +57,11 @@ class Rendering:
             added = pack_rendered(bridged.token_ids[len(known) :]) if goes_on else b""
         return earlier.ids + added if added else None
 
+    def read_to_extend(self, messages: list[Message], later: int) -> list[Message]:
+        """Return the messages that `extend` will have to render."""
+        first_new = len(messages) - later
+        return self._template.excerpt(messages, first_new - 1) if self._template else messages[first_new:]
+
     def _added_by_template(
         self,
         template: Template,

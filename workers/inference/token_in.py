@@ -111,8 +111,9 @@ class TokenIn:
         if call.options and call.options.get("tool_choice") not in (None, "auto"):
             _warn_of_tool_choice()
         if earlier:
-            is_small = _is_small(messages[len(messages) - earlier.later :])
-            extended = await _run(lambda: self._rendering(call).extend(earlier, messages, tools), is_small)
+            rendering = await _run(lambda: self._rendering(call), is_small=True)
+            is_small = _is_small(rendering.read_to_extend(messages, earlier.later))
+            extended = await _run(lambda: rendering.extend(earlier, messages, tools), is_small)
             if extended:
                 return replace(call, prompt_ids=extended, is_rendered=True, inherited=len(earlier.ids) // 4)
         is_small = _is_small([*messages, *(tools or ())])
