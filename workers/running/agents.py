@@ -1,8 +1,9 @@
 """The agents of one rollout: their sessions and traces, and what a taskset sees of them."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import replace
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from envserver.protocol.output import POLICY, Branch, Message, Turn
 from envserver.protocol.request import Sampling

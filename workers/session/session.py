@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from envserver.protocol.messages import MAX_RESULT_BYTES
@@ -37,8 +37,7 @@ class CallRefused(Exception):
     """The engine or the renderer will not take an untrusted call. The rollout goes on."""
 
 
-@dataclass(frozen=True, slots=True)
-class CallSettings:
+class CallSettings(Struct, frozen=True):
     """The trainer's and the operator's choices for every call, which override the agent's."""
 
     model: str
