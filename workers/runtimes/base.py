@@ -65,7 +65,9 @@ class RuntimeConfig(Sandbox):
     output_limit: ByteSize = Field(ByteSize(1 << 20), gt=0)
     """Bytes kept of each of a command's two streams: half from the start, half from the end."""
     warm: NonNegativeInt = 0
-    """Sandboxes that each worker keeps started ahead of need."""
+    """Sandboxes that each worker keeps started ahead of need, at least."""
+    most_warm: NonNegativeInt = 0
+    """Most sandboxes that each worker keeps started ahead of need, if rollouts have to wait for starts."""
     concurrent_starts: PositiveInt = 16
     """Most sandboxes of this runtime that each worker starts at once."""
     starts_per_second: PositiveFloat | None = None

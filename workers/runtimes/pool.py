@@ -1,9 +1,8 @@
 """Starts sandboxes within the provider's limits, keeps some warm, and sees that each one is destroyed."""
 
 import asyncio
-import time
-from collections import deque
 from collections.abc import Awaitable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -14,11 +13,10 @@ from envserver.workers.runtimes.base import Runtime, Sandbox, Snapshot, suggest_
 from envserver.workers.runtimes.capacity import Capacity
 from envserver.workers.runtimes.reaper import RuntimeKind, reap_forever
 from envserver.workers.runtimes.start_limiter import StartLimiter
+from envserver.workers.runtimes.warm import WarmSandboxes
 
 log = structlog.get_logger()
 T = TypeVar("T")
-
-_WARM_SHARE_OF_LEASE = 0.1  # an older warm sandbox is replaced, so that a rollout has most of the lease
 
 
 class RuntimePool:
@@ -31,7 +29,7 @@ class RuntimePool:
         self._retries = retries
         self._limiter: StartLimiter | None = None
         self._checked: set[Sandbox] = set()
-        self._warm: dict[Sandbox, deque[tuple[float, asyncio.Task[Runtime]]]] = {}
+        self._warm: dict[Sandbox, WarmSandboxes] = {}
         self._live: set[Runtime] = set()
         self._starting: set[asyncio.Task[Any]] = set()
         self._stopping: set[asyncio.Task[Any]] = set()
@@ -59,8 +57,8 @@ class RuntimePool:
     async def start(self, sandbox: Sandbox) -> None:
         """Begins to reap orphans, and to keep sandboxes of this kind warm."""
         self._open()
-        self._warm.setdefault(sandbox, deque())
-        self._refill(sandbox)
+        if sandbox not in self._warm and not self._closed:
+            self._warm[sandbox] = WarmSandboxes(self.config, partial(self._begin, sandbox), self._abandon)
 
     async def acquire(self, sandbox: Sandbox, origin: Snapshot | None = None, is_second: bool = False) -> Runtime:
         """Return a started sandbox that nobody has used, with the files of `origin`. Give it back with `release`.
@@ -70,7 +68,8 @@ class RuntimePool:
         if self._closed:
             raise SandboxError("the worker is shutting down", retryable=False)
         self._open()
-        starting = (None if origin else self._take_warm(sandbox)) or self._begin(sandbox, origin, is_second)
+        warm = None if origin else self._warm.get(sandbox)
+        starting = (warm.take() if warm else None) or self._begin(sandbox, origin, is_second)
         try:
             await asyncio.wait([starting])
         except asyncio.CancelledError:
@@ -82,11 +81,14 @@ class RuntimePool:
 
     async def release(self, runtime: Runtime) -> None:
         """Destroy the sandbox, even if the caller is cancelled. A failure is logged and retried, not raised."""
+        for warm in self._warm.values():
+            warm.is_recurring = True
         await asyncio.shield(_tracked(self._destroy(runtime), self._stopping))
 
     async def close(self) -> None:
         self._closed = True
-        self._warm.clear()
+        while self._warm:
+            self._warm.popitem()[1].close()
         await uninterrupted(self._destroy_all())
 
     def _open(self) -> StartLimiter:
@@ -105,24 +107,6 @@ class RuntimePool:
             limiter.leave(self.config)
         await asyncio.gather(*self._stopping)
         await asyncio.gather(*map(self._destroy, list(self._live)))
-
-    def _take_warm(self, sandbox: Sandbox) -> asyncio.Task[Runtime] | None:
-        waiting = self._warm.get(sandbox)
-        taken = None
-        while waiting and not taken:
-            began, starting = waiting.popleft()
-            stale = time.monotonic() - began > self.config.lease * _WARM_SHARE_OF_LEASE
-            if stale or (starting.done() and starting.exception()):
-                self._abandon(starting)
-            else:
-                taken = starting
-        if waiting is not None:
-            asyncio.get_running_loop().call_soon(self._refill, sandbox)  # after the caller's own start, if it needs one
-        return taken
-
-    def _refill(self, sandbox: Sandbox) -> None:
-        while not self._closed and len(self._warm[sandbox]) < self.config.warm:
-            self._warm[sandbox].append((time.monotonic(), self._begin(sandbox)))
 
     def _begin(
         self, sandbox: Sandbox, origin: Snapshot | None = None, is_second: bool = False

@@ -7,6 +7,7 @@ import pytest
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
+from envserver.workers.runtimes import warm as warm_module
 from envserver.workers.runtimes.base import Sandbox
 from envserver.workers.runtimes.pool import RuntimePool
 from tests.support.recorded_runtime import Provider, RecordedRuntime
@@ -133,6 +134,58 @@ async def test_warm_sandboxes_are_used_once_and_replaced(make_pool, provider):
     assert len(taken) == 3
     assert warm < taken
     await until(lambda: len(provider.live) == 6)
+
+
+async def settle():
+    for _ in range(200):
+        await asyncio.sleep(0)
+
+
+async def batch(pool, size):
+    for runtime in await asyncio.gather(*(pool.acquire(ANY) for _ in range(size))):
+        await pool.release(runtime)
+    await settle()
+
+
+@pytest.mark.parametrize(("most", "size", "kept"), [(8, 3, 3), (8, 20, 8), (0, 3, 0)])
+async def test_as_many_are_kept_warm_as_had_to_wait_once_demand_recurs(make_pool, provider, most, size, kept):
+    pool = make_pool(most_warm=most)
+    pool.check(ANY)
+    await pool.start(ANY)
+    await batch(pool, size)
+    assert not provider.live
+    for _ in range(3):
+        await batch(pool, size)
+        assert len(provider.live) == kept
+    assert len(provider.made) == 4 * size + kept
+    provider.may_start.clear()
+    assert len({await pool.acquire(ANY) for _ in range(kept)}) == kept
+
+
+async def test_warm_sandboxes_that_nobody_takes_are_destroyed_down_to_the_least(make_pool, provider, monkeypatch):
+    monkeypatch.setattr(warm_module, "_LONGEST_IDLE", 0.2)
+    pool = make_pool(warm=1, most_warm=8)
+    pool.check(ANY)
+    await pool.start(ANY)
+    for _ in range(2):
+        await batch(pool, 5)
+    assert len(provider.made) == 15
+    await until(lambda: len(provider.live) == 1)
+    await batch(pool, 1)
+    assert len(provider.live) == 1
+
+
+async def test_failing_starts_end_the_warming(make_pool, provider):
+    pool = make_pool(most_warm=8)
+    pool.check(ANY)
+    await pool.start(ANY)
+    await batch(pool, 1)
+    provider.failing_starts = 10**6
+    for _ in range(20):
+        with pytest.raises(SandboxError):
+            await pool.acquire(ANY)
+        await settle()
+    assert len(provider.made) <= 1 + 2 * 20 * 3
 
 
 async def test_a_warm_sandbox_with_too_little_lease_left_is_replaced(make_pool, provider):

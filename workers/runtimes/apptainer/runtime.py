@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pydantic import ByteSize, DirectoryPath, Field, PositiveInt
+from pydantic import ByteSize, DirectoryPath, Field, NonNegativeInt, PositiveInt
 
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
@@ -41,6 +41,8 @@ class ApptainerConfig(RuntimeConfig):
     """Most processes and threads at once."""
     network: Network = "proxy"
     """What can be reached: none, proxy (the worker's proxy and tools alone) or open (the host's network)."""
+    most_warm: NonNegativeInt = 8
+    """Most sandboxes that each worker keeps started ahead of need, if rollouts have to wait for starts."""
     sif_folder: DirectoryPath | None = None
     """Where to look first for a Docker reference, under the name that `apptainer pull` gives it."""
     pull: bool = True

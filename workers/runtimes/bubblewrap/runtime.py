@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pydantic import ByteSize, DirectoryPath, Field, PositiveInt
+from pydantic import ByteSize, DirectoryPath, Field, NonNegativeInt, PositiveInt
 
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
@@ -40,6 +40,8 @@ class BubblewrapConfig(RuntimeConfig):
     """Room for written files, which are kept in memory."""
     network: Network = "proxy"
     """What can be reached: none, proxy (the worker's proxy and tools alone) or open (the host's network)."""
+    most_warm: NonNegativeInt = 8
+    """Most sandboxes that each worker keeps started ahead of need, if rollouts have to wait for starts."""
     read_only: tuple[DirectoryPath, ...] = ()
     """More host folders that every sandbox can read, at the same paths."""
 

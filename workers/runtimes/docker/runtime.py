@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from pydantic import ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt
 
 from envserver.workers.cache import shared_root
 from envserver.workers.errors import ConfigError, SandboxError
@@ -51,6 +51,8 @@ class DockerConfig(RuntimeConfig):
     """Most processes and threads at once."""
     network: Network = "proxy"
     """What can be reached: none, proxy (the worker's proxy and tools alone) or open (Docker's bridge)."""
+    most_warm: NonNegativeInt = 8
+    """Most sandboxes that each worker keeps started ahead of need, if rollouts have to wait for starts."""
     pull: bool = True
     """Pull an image that the Engine lacks."""
     largest_file: ByteSize = Field(ByteSize(4 << 30), gt=0)
