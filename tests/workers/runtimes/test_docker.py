@@ -119,6 +119,28 @@ async def test_the_images_files_are_in_the_workdir_and_can_be_changed(pool, disk
     assert (await runtime.run("echo more >> README; cat README")).stdout == "from the image\nmore\n"
 
 
+async def test_a_script_runs_in_bash_or_else_in_sh(pool):
+    runtime = await pool.acquire(Sandbox())
+    assert (await runtime.run("echo $0 ${BASH_VERSION:+yes}; rm /usr/bin/bash")).stdout == "bash yes\n"
+    assert (await runtime.run("echo $0 ${BASH_VERSION:+yes}; rm /usr/bin/sh")).stdout == "sh\n"
+    assert (await runtime.run("true")).exit_code == 127
+
+
+async def test_a_container_is_gone_once_released_even_if_it_does_not_end_by_itself(pool):
+    for is_paused in (False, True):
+        runtime = await pool.acquire(Sandbox())
+        if is_paused:
+            await asyncio.to_thread(docker, "pause", str(runtime.label))
+        await pool.release(runtime)
+        assert await is_gone(runtime.label)
+
+
+@pytest.mark.parametrize(("user", "home"), [("root", "/home/root"), ("1000:50", "/home/agent"), ("4321", "/")])
+async def test_home_is_that_of_the_images_user(pool, user, home):
+    runtime = await pool.acquire(Sandbox(image=base_image(f"USER {user}")))
+    assert (await runtime.run(["printenv", "HOME"])).stdout == f"{home}\n"
+
+
 async def test_the_engine_is_told_the_limits(pool):
     runtime = await pool.acquire(Sandbox(cpus=0.5, memory="64MiB", processes=40))
     told = json.loads(docker("inspect", str(runtime.label)).stdout)[0]["HostConfig"]

@@ -127,6 +127,9 @@ class ApptainerRuntime(ChildRuntime[ApptainerConfig]):
     def _layer(self) -> Path:
         return self.config.layers / str(self.label)
 
+    def _shell(self, script: str) -> list[str]:
+        return [program.BASH_OR_SH, "-c", "--", script]
+
     def _prepare(self) -> list[str]:
         """Convert the image if need be, make the layer's folder, and return Apptainer's command. Blocks."""
         config, shared = self.config, shared_root()

@@ -23,7 +23,7 @@ SNAPSHOTS = "envserver-snapshot"
 """The repository of snapshots. A snapshot's tag is the label of the container that it was made from."""
 
 _LABEL = "envserver"
-_TIMEOUT = 300
+_TIMEOUT, _EXIT_TIMEOUT = 300, 2
 _BEING_REMOVED = 409
 
 
@@ -116,6 +116,15 @@ def snapshots() -> set[str]:
 def remove_snapshot(tag: str) -> None:
     with _api("remove a snapshot") as api, contextlib.suppress(NotFound):
         api.remove_image(tag, noprune=True)
+
+
+def removes_itself(name: str) -> bool:
+    """Wait briefly for a container that is ending to go. Forcing it would run more of the Engine's helper programs."""
+    with contextlib.suppress(SandboxError), _api("wait for a container") as api:
+        with contextlib.suppress(NotFound):
+            return not api.wait(name, timeout=_EXIT_TIMEOUT, condition="removed").get("Error")
+        return True
+    return False
 
 
 def remove(name: str) -> None:

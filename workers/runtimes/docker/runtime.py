@@ -104,8 +104,6 @@ class DockerRuntime(Runtime[DockerConfig]):
         self._env = {"PATH": _PATH, "LANG": "C.UTF-8"} | image.env
         if self._in_memory:
             self._env["HOME"] = "/tmp"
-        elif "HOME" not in self._env:
-            self._env["HOME"] = await self._home(image.user)
         if covered:
             await self._store('cd "$1" && exec tar -xof - --strip-components=1', self.workdir, covered)
 
@@ -113,6 +111,8 @@ class DockerRuntime(Runtime[DockerConfig]):
         client, self._supervisor = self._supervisor, None
         if client:
             await client.close()
+            if await _call(engine.removes_itself, self._name):
+                return
         await self.remove(self.config, self._name)
 
     async def _spawn(
@@ -158,6 +158,9 @@ class DockerRuntime(Runtime[DockerConfig]):
     async def _bytes_written(self) -> int:
         return await _call(engine.bytes_written, self._name)
 
+    def _shell(self, script: str) -> list[str]:
+        return [program.BASH_OR_SH, "-c", "--", script]
+
     def _connected(self) -> SupervisorClient:
         if not self._supervisor:
             raise SandboxError("the sandbox has been stopped", retryable=False)
@@ -173,14 +176,6 @@ class DockerRuntime(Runtime[DockerConfig]):
         finally:
             if accepting.cancel():
                 await asyncio.wait([accepting])
-
-    async def _home(self, user: str) -> str:
-        name = user.partition(":")[0] or "0"
-        with contextlib.suppress(FileNotFoundError):
-            for line in (await self.read("/etc/passwd")).decode(errors="replace").splitlines():
-                if len(row := line.split(":")) > 5 and name in (row[0], row[2]):
-                    return row[5]
-        return "/"
 
     def _create(self) -> engine.Image:
         """Create the container, without starting it, and return its image's settings. Blocks."""

@@ -22,6 +22,7 @@ class ContainerSupervisor(Supervisor):
         uid = int(account[2])
         gid = int((_entry("/etc/group", group) or ["", "", group or account[3]])[2])
         groups = [int(row[2]) for row in _table("/etc/group") if not group and account[0] in row[3].split(",")]
+        self.variables[b"HOME"] = os.fsencode(account[5] if len(account) > 5 else "/")
         self.steps += [(_be_killed_first, ()), (os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
         os.makedirs(workdir, exist_ok=True)  # noqa: PTH103
         if not os.listdir(workdir):  # noqa: PTH208

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 REQUEST, REPLY = struct.Struct("iii"), struct.Struct("ii")
 CONFIGURE, SPAWN, KILL, KILL_ALL, SOCKET = range(5)
 FAILED = -1
+BASH_OR_SH = "\0"
+"""Stands for a command's program, in an image that may have no bash. No real name holds a NUL."""
 
 _SET_DUMPABLE, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SECCOMP_FILTER = 4, 22, 36, 2
 _FASTEST_GROWTH = 8 << 30  # bytes a second; memory is checked sooner the nearer it is to the limit
@@ -121,12 +123,13 @@ class Supervisor:
     def spawn(self, number: int, files: list[int]) -> None:
         argv, env, cwd = _load(files[0])
         env = self.variables | env
-        folders = env.get(b"PATH", b"").split(b":")
-        paths = [argv[0]] if b"/" in argv[0] else [(top or b".") + b"/" + argv[0] for top in folders]
+        folders = [b""] if b"/" in argv[0] else env.get(b"PATH", b"").split(b":")
+        names = (b"bash", b"sh") if argv[0] == BASH_OR_SH.encode() else argv[:1]
+        choices = [(folder + b"/" + name if folder else name, name) for name in names for folder in folders]
         steps: list[Step] = [(os.dup2, (files[1], 0)), (os.dup2, (files[2], 1)), (os.dup2, (files[3], 2))]
         steps += [(os.closerange, (3, max(files) + 1)), *self.steps, (os.chdir, (cwd,))]
         if (pid := _fork()) == 0:
-            _become_command(steps, paths, argv, env)
+            _become_command(steps, choices, argv, env)
         elif pid < 0:
             self.reply(number, FAILED)
         else:
@@ -177,15 +180,19 @@ def _take(steps: "list[Step]") -> None:
             raise OSError(f"prctl {arguments[0]} failed")
 
 
-def _become_command(steps: "list[Step]", paths: list[bytes], argv: list[bytes], env: dict[bytes, bytes]) -> None:
+def _become_command(
+    steps: "list[Step]", choices: list[tuple[bytes, bytes]], argv: list[bytes], env: dict[bytes, bytes]
+) -> None:
+    """Run the first of `choices` that exists. Each is a program's path and its name."""
     code = 126
     try:
         _take(steps)
-        for path in paths:
+        for path, name in choices:
             if os.access(path, os.F_OK) and not os.access(path + b"/", os.F_OK):  # `isfile` is slower in a fork
+                argv[0] = name
                 os.execve(path, argv, env)
         code = 127
-        os.execve(paths[0], argv, env)
+        os.execve(choices[0][0], [choices[0][1]], env)  # for its error
     except Exception as error:
         os.write(2, f"{error}\n".encode(errors="replace"))
     finally:
