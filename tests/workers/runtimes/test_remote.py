@@ -16,7 +16,7 @@ from envserver.workers.runtimes.labels import Label
 from envserver.workers.runtimes.reaper import collect
 from envserver.workers.runtimes.remote import base as remote
 from envserver.workers.runtimes.remote import wire
-from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GUEST_SOURCE, GuestLink, Stream
+from envserver.workers.runtimes.remote.link import GUEST_SOURCE, GuestLink, Stream, guest_command
 from tests.support import remote_machine as images
 from tests.support.modal_fake import modal_service
 from tests.support.prime_service import prime_service
@@ -121,7 +121,7 @@ async def test_kill_all_ends_a_detached_process_that_has_no_mark(pool):
 
 async def test_a_new_guest_ends_the_one_before(pool):
     runtime = await pool.acquire(Sandbox())
-    command = ["sh", "-c", '"$@"; sleep 20', "sh", *GUEST_COMMAND]
+    command = ["sh", "-c", '"$@"; sleep 20', "sh", *guest_command(runtime.label.serial)]
     assert (await runtime.run(command, stdin=GUEST_SOURCE)).exit_code == 137
 
 

@@ -17,7 +17,7 @@ from envserver.workers.runtimes import network
 from envserver.workers.runtimes.base import Network, Runtime, RuntimeConfig, Sandbox, WriteError
 from envserver.workers.runtimes.process import KILLED, Process, Unstarted
 from envserver.workers.runtimes.remote import wire
-from envserver.workers.runtimes.remote.link import GUEST_COMMAND, GuestLink, NoPython, Stream, install_python
+from envserver.workers.runtimes.remote.link import GuestLink, NoPython, Stream, guest_command, install_python
 
 _KILL_TIMEOUT = 60.0
 _KILL_ALL_TIMEOUT = 120.0
@@ -187,7 +187,7 @@ class RemoteRuntime(Runtime[ConfigT]):
             raise SandboxError(f"the image has no Python 3.8 or later: {complaint}", retryable=False) from None
 
     async def _connect(self) -> GuestLink:
-        link = GuestLink(await self.execute(GUEST_COMMAND), self._numbers, self._reached)
+        link = GuestLink(await self.execute(guest_command(self.label.serial)), self._numbers, self._reached)
         try:
             await link.ready()
         except BaseException:

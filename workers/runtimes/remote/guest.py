@@ -22,7 +22,6 @@ from envserver.workers.runtimes.process_tree import MARK, ProcessTable, kill_des
 from envserver.workers.runtimes.remote import wire
 
 _PROCESSES = ProcessTable()
-_NAME = b"envserver-guest"  # so that `pkill python` passes it by
 _PIPE_SIZE = 1 << 20
 _FLOOD_INTERVAL = 1.0
 _SET_CHILD_SUBREAPER = 36
@@ -85,7 +84,8 @@ class Output:
 
 
 class Guest:
-    def __init__(self) -> None:
+    def __init__(self, sandbox_id: str) -> None:
+        self.sandbox_id = sandbox_id
         self.loop = asyncio.get_running_loop()
         self.running: dict[int, tuple[subprocess.Popen[bytes], list[Output]]] = {}
         self.tunnel = wire.Tunnel(self.send_through_tunnel, first_number=1)
@@ -107,11 +107,12 @@ class Guest:
             await self.spawn(number, data)
         elif kind == wire.KILL:
             command = self.running.get(int(data))
-            kill_tree(_PROCESSES, leader=command[0].pid if command else None, mark=f"{int(data)}/")
+            kill_tree(_PROCESSES, leader=command[0].pid if command else None, mark=f"{self.sandbox_id}/{int(data)}/")
             send(wire.DONE, number)
         elif kind == wire.KILL_ALL:
             all_ended = kill_descendants(_PROCESSES, self.reap)
-            kill_tree(_PROCESSES, mark="")  # what an earlier guest started is no descendant of this one
+            # What an earlier guest started is no descendant of this one.
+            kill_tree(_PROCESSES, mark=f"{self.sandbox_id}/")
             send(wire.DONE, number, b"%d" % all_ended)
         elif kind == wire.LISTEN:
             send(wire.DONE, number, await self.listen(*map(int, data.split())))
@@ -136,7 +137,7 @@ class Guest:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**variables, MARK.encode(): b"%d/" % number},
+                env={**variables, MARK.encode(): f"{self.sandbox_id}/{number}/".encode()},
                 cwd=cwd.encode(),
                 start_new_session=True,
             )
@@ -179,14 +180,18 @@ class Guest:
 
 
 def main() -> None:
+    """Serve the sandbox whose id is the first argument. Other sandboxes' processes may be in sight, and are spared."""
+    sandbox_id = sys.argv[1]
+    name = f"guest-{sandbox_id}".encode()  # so that `pkill python` passes it by; the kernel keeps 15 characters
+
     async def serve() -> None:
-        await Guest().serve()
+        await Guest(sandbox_id).serve()
 
     for pid in _PROCESSES.pids():
-        if _PROCESSES.read(pid, "comm").strip() == _NAME:  # the worker has given up on that one, but it holds the ports
+        if _PROCESSES.read(pid, "comm").strip() == name:  # the worker has given up on that one, but it holds the ports
             send_signal(pid)
     with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_bytes(_NAME)
+        Path("/proc/self/comm").write_bytes(name)
     # A process that detaches then falls to this one, where it is found and ended before grading.
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     asyncio.run(serve())

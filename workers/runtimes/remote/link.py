@@ -49,7 +49,9 @@ def python_command(code: str) -> tuple[str, ...]:
     return ("/bin/sh", "-c", _FIND_PYTHON, "sh", code)
 
 
-GUEST_COMMAND = python_command(f"import sys; exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))")
+def guest_command(sandbox_id: str) -> tuple[str, ...]:
+    code = f"import sys; sys.argv.append({sandbox_id!r}); exec(sys.stdin.buffer.read({len(GUEST_SOURCE)}))"
+    return python_command(code)
 
 
 class NoPython(SandboxError):
