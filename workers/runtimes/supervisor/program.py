@@ -51,7 +51,7 @@ class Supervisor:
         self.numbers: dict[int, int] = {}  # of the running commands, by process id
         self.leaders: dict[int, int] = {}  # the process id of every command, by number
         self.next_check: float | None = None  # of the memory, while there are processes
-        self.safe_until = 0.0  # when the memory could reach its limit, at the soonest
+        self.time_to_check = 0.0  # what was left of the wait when the last process ended, and memory stopped growing
         self.variables: dict[bytes, bytes] = {}  # which every command gets
         # Opened now, and /proc by relative paths, because a command can take away all access to "/".
         self.disks = [os.open(path, os.O_RDONLY) for path in ("/", "/dev/shm")]
@@ -104,7 +104,7 @@ class Supervisor:
     def configure(
         self, user: int | None, folders: list[str], memory: int, processes: int, cores: list[int], seccomp: bytes
     ) -> None:
-        self.memory, self.safe_until = memory, _safe_until(memory)
+        self.memory, self.time_to_check = memory, _time_to_fill(memory)
         os.umask(0o022)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         self.steps.append((os.sched_setaffinity, (0, cores)))
@@ -134,7 +134,7 @@ class Supervisor:
             self.reply(number, FAILED)
         else:
             self.numbers[pid], self.leaders[number] = number, pid
-            self.next_check = self.next_check or max(self.safe_until, time.monotonic() + 0.01)
+            self.next_check = self.next_check or time.monotonic() + self.time_to_check
 
     def reap(self) -> None:
         try:
@@ -147,7 +147,8 @@ class Supervisor:
                     self.reply(self.numbers.pop(pid), code if code >= 0 else 128 - code)
             os.kill(1, _signal.SIGCHLD)
         except ChildProcessError:
-            self.next_check = None
+            if self.next_check is not None:
+                self.next_check, self.time_to_check = None, max(0.01, self.next_check - time.monotonic())
 
     def kill(self, number: int) -> None:
         """Kill a command and all that it started, even if the command itself has ended."""
@@ -163,11 +164,11 @@ class Supervisor:
         while used and sum(used.values()) > allowed:
             send_signal(largest := max(used, key=used.__getitem__))
             del used[largest]
-        self.next_check = self.safe_until = _safe_until(allowed - sum(used.values()))
+        self.next_check = time.monotonic() + _time_to_fill(allowed - sum(used.values()))
 
 
-def _safe_until(room: int) -> float:
-    return time.monotonic() + min(0.25, max(0.01, room / _FASTEST_GROWTH))
+def _time_to_fill(room: int) -> float:
+    return min(0.25, max(0.01, room / _FASTEST_GROWTH))
 
 
 def prctl(option: int, value: int, data: bytes | None = None) -> "Step":
