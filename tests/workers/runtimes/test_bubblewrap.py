@@ -54,6 +54,16 @@ def test_a_host_without_linux_is_sent_to_a_runtime_that_works_there(name, asked,
         pool.check(asked)
 
 
+def test_the_runtimes_can_be_imported_where_the_c_library_lacks_the_calls_of_linux():
+    program = """import ctypes, sys, types
+import envserver.workers.runtimes.base, envserver.workers.runtimes.docker.engine, envserver.workers.runtimes.pipes
+sys.platform, ctypes.PyDLL = "darwin", lambda *_, **__: types.SimpleNamespace(fork=None)
+for name in ("bubblewrap", "docker", "apptainer"):
+    __import__(f"envserver.workers.runtimes.{name}.runtime")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 async def test_it_feels_like_an_ordinary_machine(pool):
     runtime = await pool.acquire(Sandbox(workdir="/app/my repo", cpus=0.5))
     script = """set -e

@@ -15,7 +15,7 @@ import struct
 
 from envserver.workers.runtimes.supervisor import linux
 from envserver.workers.runtimes.supervisor.linux import BIND, MOVE, NO_DEVICES, NO_PROGRAMS, NO_SETUID, READ_ONLY
-from envserver.workers.runtimes.supervisor.program import Supervisor, wake_on_child_exit
+from envserver.workers.runtimes.supervisor.program import Supervisor, fork, wake_on_child_exit
 
 NEW_ROOT = "/.new"
 """An empty folder of the template, on which a fork builds its root."""
@@ -87,8 +87,9 @@ class ForkServer:
         try:
             linux.call("setns", self.own_pids, _PIDS)  # a process can unshare only from its own namespace
             linux.call("unshare", _PIDS)
-            pid = os.fork()
-        except (OSError, SystemExit) as error:
+            if (pid := fork()) < 0:
+                raise SystemExit("the host has no room for another process")
+        except SystemExit as error:
             _complain(lifeline, error)
             return None
         if pid:
@@ -124,7 +125,8 @@ class ForkServer:
         os.umask(0)
         self.change_root(sizes, files)
         os.umask(0o022)
-        os.makedirs(workdir, exist_ok=True)
+        if not os.access(workdir, os.F_OK):  # an exception is slow in a fork
+            os.makedirs(workdir, exist_ok=True)
         if owner:  # the kernel counts a user's processes in each user namespace apart
             linux.call("unshare", _USERS)
             for name, text in (("setgroups", "deny"), ("uid_map", f"{owner[0]} 0 1"), ("gid_map", f"{owner[1]} 0 1")):

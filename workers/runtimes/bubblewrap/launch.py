@@ -48,14 +48,15 @@ class Plan:
 
 async def launch(plan: Plan, connection: socket.socket) -> Child:
     """Start a sandbox whose supervisor serves `connection`."""
+    folders = [str(folder) for folder in layout.mounted(plan.read_only)]
     # A fork's own /dev/shm would cover a folder that is mounted there.
-    if not can_fork() or any(folder.parts[1:2] == ("dev",) for folder in (shared_root(), *plan.read_only)):
+    if not can_fork() or any(folder.startswith("/dev/") for folder in folders):
         shared_root().mkdir(parents=True, exist_ok=True)
         with _bwrap(plan, host.command(), plan.files(), program) as (argv, files):
             return Program(argv, {}, connection, files)
     while True:
         try:
-            return _Fork(template := _template_for(plan), template.fork(plan, connection))
+            return _Fork(template := _template_for(plan, folders), template.fork(plan, connection))
         except BlockingIOError:
             await asyncio.sleep(0.005)
 
@@ -136,12 +137,12 @@ class _Fork(Child):
         return complaint or self._template.complaint()
 
 
-def _template_for(plan: Plan) -> _Template:
+def _template_for(plan: Plan, folders: list[str]) -> _Template:
     """Return a running template with the mounts that `plan` needs."""
     top = str(Path(*Path(plan.workdir).parts[:2]))
     # A template dies with the thread that started it. It goes on showing a file that the host has since replaced,
     # and whatever the host has since mounted would be writable in it.
-    key = (threading.get_native_id(), top, plan.open_network, layout.fingerprint(plan.open_network, plan.read_only))
+    key = (threading.get_native_id(), top, plan.open_network, layout.fingerprint(folders, plan.open_network))
     with _lock:
         if (template := _templates.pop(key, None)) and template.process.poll() is not None:
             template.retire()

@@ -18,6 +18,7 @@ _PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include"
 _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "protocols", "services")
 _NETWORK_SETTINGS = ("resolv.conf", "hosts")
 _LARGEST_SHM = 64 << 20
+_MOUNT_TABLE = Path("/proc/self/mounts")
 _ESCAPE = re.compile(rb"\\([0-7]{3})")  # how the kernel lists a space in a path
 
 
@@ -38,12 +39,10 @@ def sizes(disk: int) -> tuple[int, int]:
     return disk - shm, shm
 
 
-def fingerprint(open_network: bool, read_only: tuple[Path, ...]) -> tuple[object, ...]:
+def fingerprint(folders: list[str], open_network: bool) -> tuple[object, ...]:
     """Return a value that changes when the host replaces a path that a sandbox mounts, or mounts something below it."""
-    paths = (*map(str, mounted(read_only)), *_settings(open_network))
-    below = tuple(os.fsencode(f"{path}/") for path in paths)
-    points = (line.split(b" ")[1] for line in Path("/proc/self/mounts").read_bytes().splitlines())
-    found: list[object] = [point for point in points if _ESCAPE.sub(_unescaped, point).startswith(below)]
+    paths = (*folders, *_settings(open_network))
+    found: list[object] = [*_mounts_below(paths, _MOUNT_TABLE.read_bytes())]
     for path in paths:
         with contextlib.suppress(OSError):
             status = os.stat(path)  # noqa: PTH116
@@ -51,8 +50,11 @@ def fingerprint(open_network: bool, read_only: tuple[Path, ...]) -> tuple[object
     return tuple(found)
 
 
-def _unescaped(match: re.Match[bytes]) -> bytes:
-    return bytes([int(match[1], 8)])
+@functools.lru_cache(maxsize=8)
+def _mounts_below(paths: tuple[str, ...], table: bytes) -> list[bytes]:
+    below = tuple(os.fsencode(f"{path}/") for path in paths)
+    points = (_ESCAPE.sub(lambda code: bytes([int(code[1], 8)]), line.split(b" ")[1]) for line in table.splitlines())
+    return [point for point in points if point.startswith(below)]
 
 
 def arguments(

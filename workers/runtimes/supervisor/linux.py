@@ -8,12 +8,15 @@ READ_ONLY, NO_SETUID, NO_DEVICES, NO_PROGRAMS, REMOUNT, BIND, MOVE, RECURSIVE = 
 
 _DETACH, _DROP_BOUND, _CAPABILITIES_VERSION = 2, 24, 0x20080522
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = ctypes.PyDLL(None, use_errno=True)
+_NAMES = ("capset", "ioctl", "mount", "prctl", "setns", "syscall", "umount2", "unshare")
+# Looked up now, and not again in each fork. A worker imports this module on other systems too.
+_FUNCTIONS = {name: _libc[name] for name in _NAMES if hasattr(_libc, name)}
 
 
 def call(name: str, *arguments: object, purpose: str = "") -> None:
     """Call a function of the C library, and exit with the reason if it fails."""
-    if getattr(_libc, name)(*arguments):
+    if _FUNCTIONS[name](*arguments):
         raise SystemExit(f"cannot {purpose or name}: {os.strerror(ctypes.get_errno())}")
 
 
@@ -42,5 +45,5 @@ def keep_capabilities(kept: int, bounding: int) -> None:
     for number in range(dropped.bit_length()):
         if dropped >> number & 1:
             call("prctl", _DROP_BOUND, ctypes.c_ulong(number), zero, zero, zero, purpose="drop capabilities")
-    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITIES_VERSION, 0), 8)
+    header = struct.pack("Ii", _CAPABILITIES_VERSION, 0)
     call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0), purpose="drop capabilities")

@@ -13,6 +13,7 @@ import os
 import resource
 import select
 import struct
+import sys
 import time
 
 from envserver.workers.runtimes.process_tree import ProcessTable, kill_descendants, kill_tree, send_signal
@@ -35,7 +36,9 @@ _FASTEST_GROWTH = 8 << 30  # bytes a second; memory is checked sooner the nearer
 _BYTES_PER_FILE = 1024  # what the kernel spends on even an empty one
 _PROCESSES = ProcessTable(".")  # the supervisor works in /proc
 _libc = ctypes.PyDLL(None)
-_fork, _prctl = _libc.fork, _libc.prctl  # `os.fork` would also repair the child's threads and locks, which it lacks
+fork = _libc.fork  # `os.fork` would also repair the child's threads and locks, which it lacks
+if sys.platform == "linux":  # a worker imports this module on other systems too
+    _prctl = _libc.prctl
 
 
 class Supervisor:
@@ -128,7 +131,7 @@ class Supervisor:
         choices = [(folder + b"/" + name if folder else name, name) for name in names for folder in folders]
         steps: list[Step] = [(os.dup2, (files[1], 0)), (os.dup2, (files[2], 1)), (os.dup2, (files[3], 2))]
         steps += [(os.closerange, (3, max(files) + 1)), *self.steps, (os.chdir, (cwd,))]
-        if (pid := _fork()) == 0:
+        if (pid := fork()) == 0:
             _become_command(steps, choices, argv, env)
         elif pid < 0:
             self.reply(number, FAILED)

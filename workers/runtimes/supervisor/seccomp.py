@@ -46,12 +46,22 @@ def program(machine: str) -> bytes:
     """Return the filter as BPF. Each step is (operation, steps to skip if true, steps to skip if false, operand)."""
     architecture, column = MACHINES[machine]
     unknown = (_RETURN, 0, 0, _FAIL_WITH | errno.ENOSYS)
-    allow = (_RETURN, 0, 0, _ALLOW)
     steps = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), unknown]
     steps += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32_CALLS), unknown]
-    for numbers, error, test in _RULES.values():
+    steps += _search(sorted((numbers[column], error, test) for numbers, error, test in _RULES.values()))
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def _search(rules: list[tuple[int, int, tuple[int, int] | None]]) -> list[tuple[int, int, int, int]]:
+    """Find a call's rule by halving, since for each command the kernel first runs the filter on every call's number."""
+    allow = (_RETURN, 0, 0, _ALLOW)
+    if len(rules) > 3:
+        lower, upper = _search(rules[: (half := len(rules) // 2)]), _search(rules[half:])
+        return [(_IF_AT_LEAST, len(lower), 0, rules[half][0]), *lower, *upper]
+    steps = []
+    for number, error, test in rules:
         verdict = [(_RETURN, 0, 0, _FAIL_WITH | error)]
         if test:
             verdict = [(_LOAD, 0, 0, _FIRST_ARGUMENT), (test[0], 0, 1, test[1]), *verdict, allow]
-        steps += [(_IF_EQUAL, 0, len(verdict), numbers[column]), *verdict]
-    return b"".join(struct.pack("HBBI", *step) for step in (*steps, allow))
+        steps += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
+    return [*steps, allow]
