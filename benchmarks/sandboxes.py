@@ -54,9 +54,11 @@ def _peer_environment(scratch: Path) -> dict[str, str]:
 def lineup(runtime: str, image: str, against: str) -> list[Contender]:
     """The first contender is the one that the others are held against."""
     flags = ("--runtime", runtime, *(("--runtime.image", image) if runtime == "docker" else ()))
-    ours = envserver("envserver", *flags)
+    # Warm containers would be started between turns, where nothing counts their cost.
+    cold = ("--runtime.most-warm", "0") if runtime == "docker" else ()
+    ours = envserver("envserver", *flags, *cold)
     if against == "released":
-        return [ours, _released("released", ours)]
+        return [ours, _released("released", envserver("released", *flags))]
     if runtime == "subprocess":
         return [
             ours,
@@ -65,7 +67,7 @@ def lineup(runtime: str, image: str, against: str) -> list[Contender]:
         ]
     return [
         ours,
-        envserver("envserver, open network", *flags, "--runtime.network", "open"),
+        envserver("envserver, open network", *flags, *cold, "--runtime.network", "open"),
         verifiers("verifiers, loop in the worker", "verifiers_shell", {"type": "docker", "image": image}),
     ]
 

@@ -93,7 +93,7 @@ class ForkServer:
             _complain(lifeline, error)
             return None
         if pid:
-            return pid
+            return int(pid)
         try:
             os.dup2(connection, 0)
             os.dup2(lifeline, 2)

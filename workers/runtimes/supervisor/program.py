@@ -151,7 +151,8 @@ class Supervisor:
             os.kill(1, _signal.SIGCHLD)
         except ChildProcessError:
             if self.next_check is not None:
-                self.next_check, self.time_to_check = None, max(0.01, self.next_check - time.monotonic())
+                self.time_to_check = max(0.01, self.next_check - time.monotonic())
+            self.next_check = None
 
     def kill(self, number: int) -> None:
         """Kill a command and all that it started, even if the command itself has ended."""
