@@ -55,6 +55,8 @@ class Supervisor:
         self.leaders: dict[int, int] = {}  # the process id of every command, by number
         self.next_check: float | None = None  # of the memory, while there are processes
         self.time_to_check = 0.0  # what was left of the wait when the last process ended, and memory stopped growing
+        self.last_search: tuple[bytes, bytes] | None = None  # a program and a PATH, which seldom change
+        self.choices: list[tuple[bytes, bytes]] = []
         self.variables: dict[bytes, bytes] = {}  # which every command gets
         # Opened now, and /proc by relative paths, because a command can take away all access to "/".
         self.disks = [os.open(path, os.O_RDONLY) for path in ("/", "/dev/shm")]
@@ -70,7 +72,7 @@ class Supervisor:
             timeout = None if self.next_check is None else max(0.0, self.next_check - time.monotonic())
             ready = select.select([0, woken], [], [], timeout)[0]
             if woken in ready:
-                os.read(woken, 1 << 16)
+                os.read(woken, 256)
                 self.reap()
             if 0 in ready:
                 self.answer()
@@ -82,7 +84,7 @@ class Supervisor:
         if not message:
             os._exit(0)
         operation, number, target = REQUEST.unpack(message)
-        files = [file for extra in extras for file in memoryview(extra[2]).cast("i")]
+        files = memoryview(extras[0][2]).cast("i").tolist() if extras else []
         if operation == CONFIGURE:
             self.configure(*_load(files[0]))
             self.reply(number, 0)
@@ -126,13 +128,12 @@ class Supervisor:
     def spawn(self, number: int, files: list[int]) -> None:
         argv, env, cwd = _load(files[0])
         env = self.variables | env
-        folders = [b""] if b"/" in argv[0] else env.get(b"PATH", b"").split(b":")
-        names = (b"bash", b"sh") if argv[0] == BASH_OR_SH.encode() else argv[:1]
-        choices = [(folder + b"/" + name if folder else name, name) for name in names for folder in folders]
+        if self.last_search != (search := (argv[0], env.get(b"PATH", b""))):
+            self.last_search, self.choices = search, _choices(*search)
         steps: list[Step] = [(os.dup2, (files[1], 0)), (os.dup2, (files[2], 1)), (os.dup2, (files[3], 2))]
         steps += [(os.closerange, (3, max(files) + 1)), *self.steps, (os.chdir, (cwd,))]
         if (pid := fork()) == 0:
-            _become_command(steps, choices, argv, env)
+            _become_command(steps, self.choices, argv, env)
         elif pid < 0:
             self.reply(number, FAILED)
         else:
@@ -185,10 +186,16 @@ def _take(steps: "list[Step]") -> None:
             raise OSError(f"prctl {arguments[0]} failed")
 
 
+def _choices(program: bytes, search_path: bytes) -> list[tuple[bytes, bytes]]:
+    """List the paths at which to look for a program, each with the name to run it under."""
+    folders = [b""] if b"/" in program else search_path.split(b":")
+    names = (b"bash", b"sh") if program == BASH_OR_SH.encode() else (program,)
+    return [(folder + b"/" + name if folder else name, name) for name in names for folder in folders]
+
+
 def _become_command(
     steps: "list[Step]", choices: list[tuple[bytes, bytes]], argv: list[bytes], env: dict[bytes, bytes]
 ) -> None:
-    """Run the first of `choices` that exists. Each is a program's path and its name."""
     code = 126
     try:
         _take(steps)
