@@ -58,7 +58,8 @@ def main() -> None:
     parser.add_argument("--image", help="by default, the tests' small Docker image")
     flags = parser.parse_args()
     for name in flags.runtimes:
-        runtime = {"name": name} | ({} if name == "sandbox" else {"image": flags.image or base_image()})
+        runtime = {"name": name, "most_warm": 0}  # a warm sandbox that nobody takes has no rollout to count under
+        runtime |= {} if name == "sandbox" else {"image": flags.image or base_image()}
         without, with_them = (asyncio.run(sandbox_seconds(runtime | more)) for more in ({"snapshot_space": 0}, {}))
         print(
             f"{name}: {without:.1f} s without, {with_them:.1f} s with snapshots, {without / with_them:.1f} times less"
