@@ -375,6 +375,10 @@ class Runtime(ABC, Generic[ConfigT]):
         return await self._spawn(["/bin/sh", "-c", script, "sh", path], stdin, {}, "/", output_limit)
 
 
+async def start_on_first_use(self: Runtime) -> None:
+    """The `start` of a runtime that makes nothing in advance. Its pool need not call it."""
+
+
 def suggest_runtime(on_linux: str) -> str:
     """Return advice on which runtime to use instead. The local isolating runtimes need Linux."""
     return f"use --runtime {on_linux if sys.platform == 'linux' else 'modal or prime'}"

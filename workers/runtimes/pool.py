@@ -9,7 +9,14 @@ import structlog
 
 from envserver.workers.errors import ConfigError, SandboxError
 from envserver.workers.retries import RetryPolicy
-from envserver.workers.runtimes.base import Runtime, Sandbox, Snapshot, suggest_runtime, uninterrupted
+from envserver.workers.runtimes.base import (
+    Runtime,
+    Sandbox,
+    Snapshot,
+    start_on_first_use,
+    suggest_runtime,
+    uninterrupted,
+)
 from envserver.workers.runtimes.capacity import Capacity
 from envserver.workers.runtimes.reaper import RuntimeKind, reap_forever
 from envserver.workers.runtimes.start_limiter import StartLimiter
@@ -68,6 +75,13 @@ class RuntimePool:
         if self._closed:
             raise SandboxError("the worker is shutting down", retryable=False)
         self._open()
+        if (
+            self._kind.cls.start is start_on_first_use
+            and sandbox in self._checked
+            and not self.config.starts_per_second
+        ):
+            self._live.add(runtime := self._kind.cls(self.config, sandbox))  # a start's tasks would be most of its cost
+            return runtime
         warm = None if origin else self._warm.get(sandbox)
         starting = (warm.take() if warm else None) or self._begin(sandbox, origin, is_second)
         try:

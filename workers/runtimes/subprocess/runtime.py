@@ -18,6 +18,7 @@ from envserver.workers.runtimes.base import (
     RuntimeConfig,
     Sandbox,
     WriteError,
+    start_on_first_use,
     suggest_runtime,
 )
 from envserver.workers.runtimes.pipes import Pipes, when_ended
@@ -77,8 +78,7 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
         if not shutil.which("bash"):
             raise ConfigError("the subprocess runtime needs bash on PATH")
 
-    async def start(self) -> None:
-        pass
+    start = start_on_first_use
 
     async def stop(self) -> None:
         with self._making_folders:
