@@ -2,7 +2,7 @@
 
 import binascii
 import io
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -106,11 +106,17 @@ class Vllm:
 
 class _Entry(Struct, gc=False):
     logprob: float
+
+
+class _EntryWithTop(_Entry, gc=False):
     top_logprobs: Raw = ABSENT
 
 
-class _Entries(Struct, gc=False):
-    content: list[_Entry]
+EntryT = TypeVar("EntryT", bound=_Entry)
+
+
+class _Entries(Struct, Generic[EntryT], gc=False):
+    content: list[EntryT]
 
 
 class _Candidate(Struct, gc=False):
@@ -120,17 +126,17 @@ class _Candidate(Struct, gc=False):
     """Before vLLM 0.32, the id is in here."""
 
 
-class _TokensChoice(Struct, gc=False):
+class _TokensChoice(Struct, Generic[EntryT], gc=False):
     finish_reason: str | None = None
     token_ids: Ids | None = None
-    logprobs: _Entries | None = None
+    logprobs: _Entries[EntryT] | None = None
     routed_experts: str | None = None
     sampling_mask: list[Ids] | None = None
     weight_versions: list[EngineSpan] | None = None
 
 
-class _Tokens(Struct, gc=False):
-    choices: list[_TokensChoice]
+class _Tokens(Struct, Generic[EntryT], gc=False):
+    choices: list[_TokensChoice[EntryT]]
     usage: Usage
 
 
@@ -138,7 +144,8 @@ class VllmScaleOut(Vllm):
     """The route that --enable-scale-out adds. It does not send the prompt back, and has versions and masks."""
 
     path = "/inference/v1/generate"
-    _tokens_decoder = msgspec.json.Decoder(_Tokens)
+    _tokens_decoder = msgspec.json.Decoder(_Tokens[_Entry])
+    _with_top_decoder = msgspec.json.Decoder(_Tokens[_EntryWithTop])
     _candidates_decoder = msgspec.json.Decoder(list[_Candidate])
 
     @staticmethod
@@ -160,7 +167,8 @@ class VllmScaleOut(Vllm):
         return body | {"model": call.model, "token_ids": call.ids_text.write(prompt_ids), "sampling_params": sampling}
 
     def read(self, response: bytes, call: ModelRequest, prompt_ids: bytes) -> Sampled:
-        reply = decoded(self._tokens_decoder, response, "a generation")
+        decoder: Any = self._with_top_decoder if call.sampling.top_logprobs else self._tokens_decoder
+        reply = decoded(decoder, response, "a generation")
         choice = only(reply.choices)
         reason = _ended(choice.finish_reason, choice.token_ids)
         entries = choice.logprobs.content if choice.logprobs else []
@@ -170,7 +178,7 @@ class VllmScaleOut(Vllm):
             arrays += top_arrays([*map(self._candidates, entries)], call.sampling.top_logprobs, len(entries))
         return Sampled(tokens, reason, choice.routed_experts, choice.weight_versions, arrays)
 
-    def _candidates(self, entry: _Entry) -> list[tuple[float, int]]:
+    def _candidates(self, entry: _EntryWithTop) -> list[tuple[float, int]]:
         listed = decoded(self._candidates_decoder, bytes(entry.top_logprobs), "a generation with top logprobs")
         return [(each.logprob, _id_in(each.token) if each.token_id is None else each.token_id) for each in listed]
 
