@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
+from itertools import compress, count
 from typing import Any
 
 from envserver.workers.inference.ids import pack_ids
@@ -11,6 +12,9 @@ from envserver.workers.inference.tokenizer import Tokenizer
 
 _LONG_TEXT = 128
 """Characters. A renderer looks only into the ids of its own markers, which are shorter."""
+_FINDS_MARKERS_BY_ID = "Qwen3"
+"""These parsers read all that is between two markers as text. Some others search it token by token."""
+_LONG_RUN = 64
 
 
 def module(name: str) -> Any:
@@ -34,7 +38,10 @@ def create(tokenizer: Tokenizer, config: Any) -> Any:
     # `create_renderer` imports all of them, so the module that is named like the class is tried first.
     for found in pkgutil.iter_modules(sys.modules["renderers"].__path__):
         if name.lower().startswith(found.name.replace("_", "")) and (cls := getattr(module(found.name), name, None)):
-            return cls(_RunsOfIds(tokenizer), config)
+            renderer = cls(runs := _RunsOfIds(tokenizer), config)
+            if name.startswith(_FINDS_MARKERS_BY_ID):
+                runs.fold_replies_for(renderer)
+            return renderer
     return base.create_renderer(tokenizer, config)
 
 
@@ -47,13 +54,18 @@ def pack_rendered(ids: list[int | bytes]) -> bytes:
     return b"".join([*pieces, pack_ids(ids[start:])])  # type: ignore[arg-type,list-item]
 
 
+class _Run(list[int]):
+    """Ids that a parser passes over as one."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 class _RunsOfIds:
-    """A tokenizer that gives a long text's ids as one item, since a renderer loops over each in Python to append it."""
+    """A tokenizer that gives and takes a long text's ids as one item, since a renderer loops over each in Python."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.decode = tokenizer.decode
-        self.convert_tokens_to_ids = tokenizer.convert_tokens_to_ids
+        self._markers: set[int | None] = set()
         self.unk_token_id = tokenizer.unk_token_id
 
     def __getattr__(self, name: str) -> Any:
@@ -62,3 +74,31 @@ class _RunsOfIds:
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int] | list[bytes]:
         ids = self._tokenizer.encode(text, add_special_tokens)
         return ids if len(text) < _LONG_TEXT else [pack_ids(ids)]
+
+    def decode(self, ids: list[int | _Run], skip_special_tokens: bool = False) -> str:
+        flat: list[Any] = ids
+        if _Run in map(type, ids):
+            flat = []
+            for item in ids:
+                flat += item if isinstance(item, _Run) else [item]
+        return self._tokenizer.decode(flat, skip_special_tokens)
+
+    def convert_tokens_to_ids(self, token: str) -> int | None:
+        self._markers.add(found := self._tokenizer.convert_tokens_to_ids(token))
+        return found
+
+    def fold_replies_for(self, renderer: Any) -> None:
+        """Have a renderer parse each long run of a reply as one item. By now it has looked up its other markers."""
+        if None not in map(self.convert_tokens_to_ids, ("<think>", "</think>")):
+            parse = renderer.parse_response
+            renderer.parse_response = lambda ids, **options: parse(self._fold(ids), **options)
+
+    def _fold(self, ids: list[int]) -> list[int | _Run]:
+        if ids[:1] == [self.convert_tokens_to_ids("<|im_start|>")]:  # a repeated header is read token by token
+            return [*ids]
+        folded: list[int | _Run] = []
+        start = 0
+        for end in [*compress(count(), map(self._markers.__contains__, ids)), len(ids)]:
+            folded += [ids[start], _Run(ids[start + 1 : end])] if end - start > _LONG_RUN else ids[start:end]
+            start = end
+        return folded

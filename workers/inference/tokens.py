@@ -16,6 +16,8 @@ T = TypeVar("T")
 _MISSING = -9999.0
 """What vLLM sends for minus infinity, NaN or a missing entry."""
 _ROUNDING = 1e-3
+_USUAL_TOP_BYTES = bytes([*range(0x3A), *range(0x80, 0xC6)])
+"""A float32's sign and most of its exponent, for every number between -8192 and 0.0004."""
 
 _FINISH_REASONS = {
     "stop": "stop",
@@ -60,9 +62,19 @@ def checked(prompt_ids: bytes, sampled_ids: list[int], logprobs: list[float], us
             f"the reply has {len(prompt_ids) // 4} prompt and {len(sampled_ids)} sampled ids, "
             f"but its usage says {usage.prompt_tokens} and {usage.completion_tokens}"
         )
-    # The sum is quicker to find than the least, and rarely that low. NaN is not JSON, so it never gets this far.
-    if sum(logprobs) <= _MISSING / 2 and min(logprobs) <= _MISSING:
+    return Tokens(prompt_ids, pack_ids(sampled_ids), _pack_logprobs(logprobs))
+
+
+def _pack_logprobs(logprobs: list[float]) -> bytes:
+    """Check them and pack them. NaN is not JSON, so it never gets this far."""
+    try:
+        packed = struct.pack(f"<{len(logprobs)}f", *logprobs)
+        if not packed[3::4].translate(None, _USUAL_TOP_BYTES):  # many times quicker than min and max
+            return packed
+    except OverflowError:  # which one of these checks refuses
+        pass
+    if min(logprobs) <= _MISSING:
         raise TokenError("a logprob is -9999, which stands for a missing one")
     if max(logprobs) > _ROUNDING:
         raise TokenError("a logprob is above 0: is the engine returning logits?", retryable=False)
-    return Tokens(prompt_ids, pack_ids(sampled_ids), struct.pack(f"<{len(logprobs)}f", *logprobs))
+    return packed

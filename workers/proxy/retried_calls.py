@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -42,7 +42,8 @@ class RetriedCalls:
         ended = asyncio.get_running_loop().create_future()
         attempts.running.add(ended)
         try:
-            generation = generation or replace(await sample(), tokens=None)
+            generation = generation or await sample()
+            generation.tokens = None  # the rollout's branch has them
             yield generation
             attempts.sent = generation
         except BaseException:

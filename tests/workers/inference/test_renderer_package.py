@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import renderers
+from hypothesis import given
+from hypothesis import strategies as st
 from renderers.base import RENDERER_REGISTRY, _populate_registry
 
 from envserver.workers.inference import renderer_package
@@ -51,6 +53,33 @@ def test_a_renderer_gives_the_ids_that_it_gives_by_itself(tokenizer, name):
         return whole + (bridged.token_ids if bridged else [])
 
     assert renderer_package.pack_rendered(render(ours)) == pack_ids(render(theirs))
+
+
+PIECES = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>", "<|im_start|>assistant\n", "<|endoftext|>"),
+    *("\n" * 70, "So. ", "é" * 41, "word " * 20, f'{{"name": "add", "arguments": {{"a": "{"x" * 70}"}}}}'),
+    f"\n<function=add>\n<parameter=a>\n{'x' * 70}\n</parameter>\n</function>\n",
+]
+
+
+@pytest.mark.parametrize("name", sorted(name for name in RENDERER_REGISTRY if name.startswith("qwen3")))
+def test_a_reply_whose_long_runs_are_folded_is_parsed_the_same(tokenizer, name):
+    config = renderers.config_from_name(name)
+    theirs, ours = renderers.create_renderer(tokenizer, config), renderer_package.create(tokenizer, config)
+    spelt_out = [token for letter in "</think><tool_call>" for token in tokenizer.encode(letter)]
+    prompt = theirs.render_ids(OPENING, tools=TOOLS, add_generation_prompt=True)
+
+    def read(renderer, ids, prompt_ids):
+        parsed = renderer.parse_response(ids, tools=TOOLS, prompt_ids=prompt_ids)
+        calls = [(call.name, call.arguments, call.status, call.raw) for call in parsed.tool_calls]
+        return parsed.content, parsed.reasoning_content, calls
+
+    @given(st.lists(st.sampled_from([*map(tokenizer.encode, PIECES), spelt_out]), max_size=10), st.booleans())
+    def check(pieces, has_prompt):
+        ids, prompt_ids = [token for piece in pieces for token in piece], prompt if has_prompt else []
+        assert read(ours, ids, prompt_ids) == read(theirs, ids, prompt_ids)
+
+    check()
 
 
 def test_one_renderer_loads_alone_and_the_package_still_works_for_a_taskset(tmp_path):

@@ -50,7 +50,7 @@ def miscount(name):
 @pytest.mark.parametrize(
     "edit",
     [
-        *map(set_logprob, (float("nan"), None, float("-inf"), -9999.0, 12.5)),
+        *map(set_logprob, (float("nan"), None, float("-inf"), -9999.0, -1e300, 0.002, 12.5, 1e300)),
         lose_an_id,
         miscount("completion_tokens"),
         miscount("prompt_tokens"),
