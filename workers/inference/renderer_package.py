@@ -63,6 +63,8 @@ class _Run(list[int]):
 class _RunsOfIds:
     """A tokenizer that gives and takes a long text's ids as one item, since a renderer loops over each in Python."""
 
+    __call__ = None  # a renderer asks for this at each message, to get offsets
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._markers: set[int | None] = set()

@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 _SMALL_TEXT = 2**14
 """Characters that render in a few milliseconds. A thread would hold the GIL for as long, and cost as much again."""
-_FEW_TOKENS = 4096
+_FEW_TOKENS = 2**14
 _SMALL_EXPERTS = 2**16
 """Characters of base64."""
 _REMEDY = "give --inference.tokenizer the base model's hub id or folder"
