@@ -186,7 +186,8 @@ class TokenIn:
             message["content"] = message["content"].removesuffix(self._tokenizer.decode(last))
 
     def _rendering(self, call: ModelRequest) -> Rendering:
-        extra = call.sampling.extra_body
+        if not (extra := call.sampling.extra_body):
+            return self._renderings("{}")
         if "chat_template" in extra:
             raise InferenceError("the tokens client cannot use extra_body's chat_template", retryable=False)
         variables = {"reasoning_effort": extra["reasoning_effort"]} if "reasoning_effort" in extra else {}
@@ -232,9 +233,11 @@ def _is_small(messages: list[Message]) -> bool:
 
 
 def _length(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_length, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_length, value.values()))
+    return sum(map(_length, value)) if isinstance(value, list) else 1
 
 
 def _cut_at_stop(message: Message, call: ModelRequest) -> None:

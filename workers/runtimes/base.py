@@ -10,6 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Generic, Literal
 
@@ -129,12 +130,21 @@ class Runtime(ABC, Generic[ConfigT]):
     def __init__(self, config: ConfigT, sandbox: Sandbox) -> None:
         """Record the settings, with no I/O. `start` makes the sandbox."""
         self.config = config
-        self.sandbox = config.resolve(sandbox)
+        self._asked = sandbox
         self.label = Label.new(config.lease)
-        self.workdir = self.sandbox.workdir or "/workspace"
+        self.workdir = sandbox.workdir or config.workdir or "/workspace"
         self._made_at = time.monotonic()
         self._host_fault: str | None = None
         self._kills_for_memory: int | None = None
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        """What was asked for, with the runtime's defaults filled in."""
+        return self.config.resolve(self._asked)
+
+    @property
+    def _has_nothing_to_destroy(self) -> bool:
+        return False
 
     # Each runtime implements these.
 

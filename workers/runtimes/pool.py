@@ -97,7 +97,8 @@ class RuntimePool:
         """Destroy the sandbox, even if the caller is cancelled. A failure is logged and retried, not raised."""
         for warm in self._warm.values():
             warm.is_recurring = True
-        await asyncio.shield(_tracked(self._destroy(runtime), self._stopping))
+        destroying = self._destroy(runtime)
+        await (destroying if runtime._has_nothing_to_destroy else asyncio.shield(_tracked(destroying, self._stopping)))
 
     async def close(self) -> None:
         self._closed = True

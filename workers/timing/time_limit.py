@@ -4,8 +4,6 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
@@ -123,14 +121,9 @@ class TimeLimit:
         self.excuse(stopped_at, time.monotonic())
         self.release(stopped_at)
 
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
+    def stopped(self) -> "_Stopped":
         """Count none of the block's time."""
-        stopped_at = self.stop()
-        try:
-            yield
-        finally:
-            self.restart(stopped_at)
+        return _Stopped(self)
 
     def check(self) -> None:
         """Fire if the time is up, or set a timer if it soon will be. Most limits never need a timer of their own."""
@@ -161,6 +154,21 @@ class TimeLimit:
         if self._task and not self.has_fired:
             self.has_fired = True
             self._task.cancel()
+
+
+class _Stopped:
+    """A class, since a generator's context manager takes several times as long."""
+
+    __slots__ = ("_at", "_limit")
+
+    def __init__(self, limit: TimeLimit) -> None:
+        self._limit = limit
+
+    def __enter__(self) -> None:
+        self._at = self._limit.stop()
+
+    def __exit__(self, *error: object) -> None:
+        self._limit.restart(self._at)
 
 
 class _Ticker:

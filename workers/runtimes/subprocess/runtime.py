@@ -80,6 +80,10 @@ class SubprocessRuntime(Runtime[SubprocessConfig]):
 
     start = start_on_first_use
 
+    @property
+    def _has_nothing_to_destroy(self) -> bool:
+        return not self._has_folders and type(self).stop is SubprocessRuntime.stop
+
     async def stop(self) -> None:
         with self._making_folders:
             self._stopped = True
