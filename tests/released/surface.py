@@ -72,7 +72,7 @@ def describe(path, thing, found):
     found[path] = {}
     for name in members(thing):
         member, way = getattr(thing, name, None), f"{path}.{name}"
-        if inspect.isroutine(member):
+        if inspect.isroutine(member) and callable(member):  # a cached property passes for a routine
             describe(way, member, found)
         found.setdefault(way, {})
         result = hints(getattr(member, "fget", member)).get("return") or hints(thing).get(name)
