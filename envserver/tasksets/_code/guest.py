@@ -94,6 +94,7 @@ def _warm_up() -> dict[str, Any]:
     builtins.exit = builtins.quit = sys.exit  # type: ignore[assignment]  # -S leaves them out
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGCHLD, _signal.SIGCONT])
+    _make_stdin_seekable()  # before the preamble, which may keep it
     name = "__main__" if request["kind"] == "stdin" else "solution"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = "solution.py"
@@ -108,6 +109,15 @@ def _warm_up() -> dict[str, Any]:
         request["from_json"], request["to_json"] = json.loads, json.JSONEncoder(default=_as_number).encode
     request["stdout"], request["exit_hooks"] = sys.stdout, atexit._ncallbacks()
     return request
+
+
+def _make_stdin_seekable() -> None:
+    """Open `sys.stdin` anew. A test's input is a file, but a stream that was opened on a pipe never seeks."""
+    pipe = posix.dup(0)
+    _silence(0)
+    sys.stdin = sys.__stdin__ = open(0, errors=sys.stdin.errors, newline="\n", closefd=False)  # type: ignore[misc]
+    posix.dup2(pipe, 0)
+    posix.close(pipe)
 
 
 def _run_quietly(source: str, names: dict[str, Any]) -> None:

@@ -86,6 +86,7 @@ async def test_standard_input(tmp_path, needs_sandbox):
         ADD: 1,
         f"if __name__ == '__main__':\n    {ADD}\n    exit()": 1,
         "import os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))": 1,
+        f"import sys\nsys.stdin.read()\nsys.stdin.seek(0)\n{ADD}": 1,
         f"import threading\ndef main():\n    {ADD}\nthreading.Thread(target=main).start()": 1,
         f"import os, sys\nassert sys.flags.isolated and sys.flags.no_site and not os.environ\n{ADD}": 1,
         f"assert len('<s></s>') == 7\n{ADD}": 1,
