@@ -389,6 +389,11 @@ async def start_on_first_use(self: Runtime) -> None:
     """The `start` of a runtime that makes nothing in advance. Its pool need not call it."""
 
 
+def has_nothing_to_destroy(runtime: Runtime) -> bool:
+    """Whether a runtime that starts on first use was never used."""
+    return runtime._has_nothing_to_destroy
+
+
 def suggest_runtime(on_linux: str) -> str:
     """Return advice on which runtime to use instead. The local isolating runtimes need Linux."""
     return f"use --runtime {on_linux if sys.platform == 'linux' else 'modal or prime'}"

@@ -13,6 +13,7 @@ from envserver.workers.runtimes.base import (
     Runtime,
     Sandbox,
     Snapshot,
+    has_nothing_to_destroy,
     start_on_first_use,
     suggest_runtime,
     uninterrupted,
@@ -98,7 +99,7 @@ class RuntimePool:
         for warm in self._warm.values():
             warm.is_recurring = True
         destroying = self._destroy(runtime)
-        await (destroying if runtime._has_nothing_to_destroy else asyncio.shield(_tracked(destroying, self._stopping)))
+        await (destroying if has_nothing_to_destroy(runtime) else asyncio.shield(_tracked(destroying, self._stopping)))
 
     async def close(self) -> None:
         self._closed = True

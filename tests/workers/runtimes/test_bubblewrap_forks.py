@@ -152,6 +152,21 @@ async def test_a_folder_that_the_host_replaces_is_seen_anew_and_one_that_has_gon
             await pool.acquire(Sandbox())
 
 
+async def test_a_template_that_fails_before_its_first_request_still_says_why(folder, monkeypatch):
+    find = launch._template_for
+
+    def once_it_has_ended(*arguments):
+        (template := find(*arguments)).process.wait()
+        return template
+
+    async with open_pool(CASE, read_only=[folder]) as pool:
+        await pool.acquire(Sandbox())
+        shutil.rmtree(folder)
+        monkeypatch.setattr(launch, "_template_for", once_it_has_ended)
+        with pytest.raises(SandboxError, match="a folder"):
+            await pool.acquire(Sandbox())
+
+
 async def test_many_can_start_at_once():
     async with open_pool(CASE, concurrent_starts=40) as pool:
         runtimes = await asyncio.gather(*(pool.acquire(Sandbox()) for _ in range(40)))

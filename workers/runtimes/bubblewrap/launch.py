@@ -100,7 +100,8 @@ class _Template:
         lifeline, its_end = socket.socketpair()
         with its_end, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(lifeline)
-            socket.send_fds(self.requests, [request], [connection.fileno(), its_end.fileno()])
+            with contextlib.suppress(ConnectionError):  # the template has failed, and its complaint will say why
+                socket.send_fds(self.requests, [request], [connection.fileno(), its_end.fileno()])
             on_failure.pop_all()
         return lifeline
 
