@@ -140,6 +140,7 @@ class Pool:
                 return
             if not self._started.done():
                 self._started.set_exception(ConfigError(failure or "a worker stopped while starting"))
+            if not self._started.cancelled() and self._started.exception():  # other workers may fail at the same time
                 return
             backoff = 0.0 if served_for > _STEADY_AFTER else min(_LONGEST_BACKOFF, 2 * backoff or _FIRST_BACKOFF)
             if failure:
